@@ -1,0 +1,90 @@
+"""A data set as every layout describes it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from resnet50.messages import RunError, warn
+
+# Far above any public image set, yet low enough that a garbled label cannot exhaust memory.
+_MAX_CLASSES = 100_000
+
+
+class StoredImage(NamedTuple):
+    """Where an encoded image lies: a whole file, or `length` bytes of one."""
+
+    path: str
+    offset: int = 0
+    length: int = -1
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset)
+            return file.read(self.length)
+
+    def __str__(self) -> str:
+        return self.path if self.length < 0 else f"{self.path} at byte {self.offset}"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Labels from 0, and their images: uint8 pixels shaped (n, h, w, 1 or 3), or stored ones."""
+
+    origin: str
+    images: np.ndarray | list[StoredImage]
+    labels: np.ndarray
+
+    def __post_init__(self) -> None:
+        if not len(self.labels):
+            raise RunError(f"{self.origin} holds no images")
+
+
+@dataclass(frozen=True)
+class Source:
+    layout: str
+    train: Split
+    validation: Split | None
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.train.labels.max()) + 1
+
+    @property
+    def default_image_size(self) -> int:
+        return 32 if isinstance(self.train.images, np.ndarray) else 224
+
+    def describe(self) -> str:
+        held_out = f" and {len(self.validation.labels)} validation" if self.validation else ""
+        return (
+            f"{self.layout}, {len(self.train.labels)} training{held_out} images, "
+            f"{self.num_classes} classes"
+        )
+
+    def check_labels(self, first_label: int = 0) -> None:
+        """Refuses labels out of range. `first_label` is what the files call class 0."""
+        _check_range(self.train, _MAX_CLASSES, first_label)
+        if self.num_classes < 2:
+            raise RunError(f"{self.train.origin} holds one class; training needs at least two")
+        if self.validation:
+            _check_range(self.validation, self.num_classes, first_label)
+        if unused := self.num_classes - len(np.unique(self.train.labels)):
+            warn(
+                f"the largest label in {self.train.origin} makes {self.num_classes} classes, "
+                f"{unused} of them with no training image"
+            )
+
+
+def missing_validation(what: str) -> RunError:
+    return RunError(f"{what}; add validation data or pass --skip_eval")
+
+
+def _check_range(split: Split, num_classes: int, first_label: int) -> None:
+    outside = np.flatnonzero((split.labels < 0) | (split.labels >= num_classes))
+    if outside.size:
+        index = outside[0]
+        where = split.images[index] if isinstance(split.images, list) else split.origin
+        raise RunError(
+            f"label {int(split.labels[index]) + first_label} in {where} is out of range: "
+            f"expected {first_label} to {num_classes - 1 + first_label}"
+        )

@@ -1,0 +1,124 @@
+"""ResNet-50, version 1.5, on fused or on stock batch normalization."""
+
+from typing import Any
+
+import keras
+from keras import KerasTensor, layers
+
+# Bottleneck width, number of blocks, and the first block's stride.
+_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
+_L2 = 1e-4
+
+
+def build_resnet50(
+    num_classes: int, image_size: int, *, fastnorm: bool, zero_last_scale: bool = True
+) -> keras.Model:
+    """Builds an uncompiled model from mean-subtracted RGB images to float32 probabilities.
+
+    After the same `keras.utils.set_random_seed`, both variants hold the same weights in layers of
+    the same names.
+
+    Args:
+        num_classes: Width of the output.
+        image_size: Height and width of the input.
+        fastnorm: Use `FusedBatchNormalization` instead of `BatchNormalization`, `Add` and `ReLU`.
+        zero_last_scale: Start each block's last norm at scale zero, so that the block starts as
+            its shortcut. Short runs learn much faster for it.
+    """
+    images = keras.Input((image_size, image_size, 3), name="images")
+    x = _conv(images, 64, 7, 2, "stem_conv")
+    x = _norm(x, "stem_norm", fastnorm)
+    x = layers.MaxPooling2D(3, strides=2, padding="same", name="stem_pool")(x)
+    for stage, (width, blocks, stride) in enumerate(_STAGES, start=1):
+        for block in range(1, blocks + 1):
+            name = f"stage{stage}_block{block}"
+            x = _bottleneck(x, width, stride if block == 1 else 1, name, fastnorm, zero_last_scale)
+    x = layers.GlobalAveragePooling2D(name="pool")(x)
+    x = layers.Dense(
+        num_classes,
+        kernel_initializer=keras.initializers.RandomNormal(stddev=0.01),
+        kernel_regularizer=keras.regularizers.L2(_L2),
+        name="logits",
+    )(x)
+    probabilities = layers.Activation("softmax", dtype="float32", name="probabilities")(x)
+    return keras.Model(images, probabilities, name="resnet50")
+
+
+def _bottleneck(
+    x: KerasTensor, width: int, stride: int, name: str, fastnorm: bool, zero_last_scale: bool
+) -> KerasTensor:
+    shortcut = x
+    if x.shape[-1] != 4 * width:
+        shortcut = _conv(x, 4 * width, 1, stride, f"{name}_shortcut_conv")
+        shortcut = _norm(shortcut, f"{name}_shortcut_norm", fastnorm, relu=False)
+    x = _conv(x, width, 1, 1, f"{name}_conv1")
+    x = _norm(x, f"{name}_norm1", fastnorm)
+    x = conv3x3(x, width, stride, f"{name}_conv2")
+    x = _norm(x, f"{name}_norm2", fastnorm)
+    x = _conv(x, 4 * width, 1, 1, f"{name}_conv3")
+    return _norm(x, f"{name}_norm3", fastnorm, residual=shortcut, zero_scale=zero_last_scale)
+
+
+def _norm(
+    x: KerasTensor,
+    name: str,
+    fastnorm: bool,
+    *,
+    residual: KerasTensor | None = None,
+    relu: bool = True,
+    zero_scale: bool = False,
+) -> KerasTensor:
+    """relu(norm(x) + residual), as one fused layer or as three stock ones."""
+    settings = {
+        "momentum": 0.9,
+        "epsilon": 1e-5,
+        "gamma_initializer": "zeros" if zero_scale else "ones",
+        "name": name,
+    }
+    if fastnorm:
+        from keras_fastnorm import FusedBatchNormalization
+
+        fused = FusedBatchNormalization(activation="relu" if relu else None, **settings)
+        return fused(x) if residual is None else fused(x, residual=residual)
+
+    x = layers.BatchNormalization(**settings)(x)
+    if residual is not None:
+        x = layers.Add(name=f"{name}_add")([x, residual])
+    return layers.ReLU(name=f"{name}_relu")(x) if relu else x
+
+
+def conv3x3(x: KerasTensor, filters: int, stride: int, name: str) -> KerasTensor:
+    """A 3x3 `same` convolution of a square map, in a form whose gradient is fast at any size.
+
+    On a map smaller than the kernel, TensorFlow's CPU gradient of a `same` convolution takes tens
+    of times longer than the equivalent forms below. They have the same weights and results.
+    """
+    size = x.shape[1]
+    if size >= 3:
+        return _conv(x, filters, 3, stride, name)
+
+    out_size = -(-size // stride)
+    border = (out_size - 1) * stride + 3 - size
+    sides = (border // 2, border - border // 2)
+    x = layers.ZeroPadding2D((sides, sides), name=f"{name}_pad")(x)
+    if out_size > 1:
+        return _conv(x, filters, 3, stride, name, padding="valid")
+
+    # A single window is a matrix product, which is faster again.
+    x = layers.Flatten(name=f"{name}_flatten")(x)
+    x = layers.Dense(filters, name=name, **_kernel_settings())(x)
+    return layers.Reshape((1, 1, filters), name=f"{name}_reshape")(x)
+
+
+def _conv(
+    x: KerasTensor, filters: int, size: int, stride: int, name: str, padding: str = "same"
+) -> KerasTensor:
+    return layers.Conv2D(filters, size, stride, padding, name=name, **_kernel_settings())(x)
+
+
+def _kernel_settings() -> dict[str, Any]:
+    return {
+        "use_bias": False,
+        "kernel_initializer": "he_normal",
+        "kernel_regularizer": keras.regularizers.L2(_L2),
+    }
