@@ -1,0 +1,18 @@
+// Compiled once per instruction set, with FASTNORM_ISA as its name.
+#include "kernels/norm_loops.h"
+#include "kernels/update_loops.h"
+
+#define FASTNORM_DEFINE_ISA(name)                          \
+  extern const Isa isa_##name;                             \
+  const Isa isa_##name = {#name,                           \
+                          find_norm<FASTNORM_ACTIVATIONS>, \
+                          find_rule<FASTNORM_RULES>,       \
+                          gradient_squares,                \
+                          accumulate,                      \
+                          all_finite,                      \
+                          average};
+#define FASTNORM_EXPAND(macro, name) macro(name)
+
+namespace fastnorm {
+FASTNORM_EXPAND(FASTNORM_DEFINE_ISA, FASTNORM_ISA)
+}  // namespace fastnorm

@@ -1,0 +1,199 @@
+// Vectors of floats, as wide as the instruction set that this file is compiled for.
+//
+// Everything compiled per instruction set has internal linkage and uses no standard templates:
+// otherwise the linker could pick an AVX-512 copy of a function for every caller.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace fastnorm {
+namespace {
+
+// FASTNORM_EMULATE_16_LANES lets tests run AVX-512's width on a CPU that lacks it.
+#if defined(FASTNORM_EMULATE_16_LANES)
+constexpr int kLanes = 16;
+#elif defined(__AVX512F__)
+#define FASTNORM_AVX512
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+#define FASTNORM_AVX2
+constexpr int kLanes = 8;
+#else
+#if defined(__aarch64__)
+#define FASTNORM_NEON
+#elif defined(__x86_64__)
+#define FASTNORM_SSE2
+#endif
+constexpr int kLanes = 4;
+#endif
+
+#define FASTNORM_INLINE inline __attribute__((always_inline))
+#define FASTNORM_LAMBDA __attribute__((always_inline))
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bits16 = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class To, class From>
+FASTNORM_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+FASTNORM_INLINE Vec splat(float value) { return value - Vec{}; }
+
+// a * b + c. Contraction is off, so the forward and backward passes round alike.
+FASTNORM_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
+#if defined(FASTNORM_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(FASTNORM_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(FASTNORM_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+FASTNORM_INLINE Vec sqrt(Vec v) {
+#if defined(FASTNORM_AVX512)
+  return _mm512_maskz_sqrt_ps(0xffff, v);
+#elif defined(FASTNORM_AVX2)
+  return _mm256_sqrt_ps(v);
+#elif defined(FASTNORM_NEON)
+  return vsqrtq_f32(v);
+#elif defined(FASTNORM_SSE2)
+  return _mm_sqrt_ps(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+#endif
+}
+
+// These keep a NaN in v.
+FASTNORM_INLINE Vec at_least(Vec v, Vec low) { return v < low ? low : v; }
+FASTNORM_INLINE Vec at_most(Vec v, Vec high) { return v > high ? high : v; }
+FASTNORM_INLINE Vec clamp(Vec v, float low, float high) {
+  return at_most(at_least(v, splat(low)), splat(high));
+}
+
+// e^v = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series to r^7 (error 5e-9).
+// Gives 0 below -87.7 and infinity above 88.4.
+FASTNORM_INLINE Vec exp(Vec v) {
+  constexpr float kRound = 12582912.f + 127;  // 1.5 * 2^23, plus the exponent's bias
+  v = clamp(v, -88.f, 88.8f);
+  const Vec biased = mul_add(v, splat(1.44269504f), splat(kRound));
+  const Vec n = biased - kRound;
+  const Vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), v));
+  constexpr float kSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  Vec sum = splat(1.f / 5040);
+  for (float coefficient : kSeries) sum = mul_add(sum, r, splat(coefficient));
+  return sum * bit_cast<Vec>(bit_cast<Bits>(biased) << 23);
+}
+
+FASTNORM_INLINE double sum_lanes(Vec v) {
+  double sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += v[i];
+  return sum;
+}
+
+FASTNORM_INLINE Bits widen(Bits16 h) {
+#if defined(FASTNORM_AVX2)
+  return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(h)));
+#else
+  return __builtin_convertvector(h, Bits);
+#endif
+}
+
+FASTNORM_INLINE Bits16 narrow(Bits b) { return __builtin_convertvector(b, Bits16); }
+
+FASTNORM_INLINE Vec decode(Bits16 h, BFloat16) { return bit_cast<Vec>(widen(h) << 16); }
+
+FASTNORM_INLINE Bits16 encode(Vec v, BFloat16) {
+  const Bits b = bit_cast<Bits>(v);
+  const Bits nearest_even = (b + 0x7fff + ((b >> 16) & 1)) >> 16;
+  return narrow(v == v ? nearest_even : Bits{} + 0x7fc0);
+}
+
+FASTNORM_INLINE Vec decode(Bits16 h, Half) {
+#if defined(FASTNORM_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(h));
+#elif defined(FASTNORM_AVX2)
+  return _mm256_cvtph_ps(bit_cast<__m128i>(h));
+#elif defined(FASTNORM_NEON)
+  return vcvt_f32_f16(bit_cast<float16x4_t>(h));
+#else
+  const Bits wide = widen(h), size = wide & 0x7fff;
+  const Bits normal = (size << 13) + (112u << 23);
+  // One unit in the last place of 0.5 is the smallest half.
+  const Bits tiny = bit_cast<Bits>(bit_cast<Vec>(size + 0x3f000000) - 0.5f);
+  const Bits value = size < 0x400 ? tiny : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return bit_cast<Vec>(value | (wide & 0x8000) << 16);
+#endif
+}
+
+FASTNORM_INLINE Bits16 encode(Vec v, Half) {
+#if defined(FASTNORM_AVX512)
+  return bit_cast<Bits16>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(FASTNORM_AVX2)
+  return bit_cast<Bits16>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(FASTNORM_NEON)
+  return bit_cast<Bits16>(vcvt_f16_f32(v));
+#else
+  const Bits b = bit_cast<Bits>(v), size = b & 0x7fffffff;
+  const Bits normal = (size - (112u << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const Bits tiny = bit_cast<Bits>(bit_cast<Vec>(size) + 0.5f) - 0x3f000000;
+  const Bits huge = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+  const Bits value = size < (113u << 23) ? tiny : size < (143u << 23) ? normal : huge;
+  return narrow(value | (b >> 16 & 0x8000));
+#endif
+}
+
+// Reads n <= kLanes elements. The other lanes are zero.
+template <class T>
+FASTNORM_INLINE Vec load(const T* from, int n = kLanes) {
+  Bits16 raw{};
+  memcpy(&raw, from, n * sizeof(T));
+  return decode(raw, T{});
+}
+
+FASTNORM_INLINE Vec load(const float* from, int n = kLanes) {
+  Vec v{};
+  memcpy(&v, from, n * sizeof(float));
+  return v;
+}
+
+template <class T>
+FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
+  const Bits16 raw = encode(v, T{});
+  memcpy(to, &raw, n * sizeof(T));
+}
+
+FASTNORM_INLINE void store(float* to, Vec v, int n = kLanes) { memcpy(to, &v, n * sizeof(float)); }
+
+// Calls body(index, lanes) over [0, size). Inlining makes `lanes` a constant in the main loop.
+template <class Body>
+FASTNORM_INLINE void for_each_vector(int size, Body body) {
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, (size - i) & (kLanes - 1));
+}
+
+}  // namespace
+}  // namespace fastnorm
