@@ -1,0 +1,8 @@
+"""Fused batch normalization and optimizer steps for Keras 3: the same results, faster."""
+
+from keras_fastnorm.callbacks import FastNormCallback
+from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.optimizers import FusedOptimizer
+from keras_fastnorm.runtime import setup
+
+__all__ = ["FastNormCallback", "FusedBatchNormalization", "FusedOptimizer", "setup"]

@@ -1,0 +1,96 @@
+"""Private names of Keras' optimizers, checked on 3.12 to 3.16.
+
+Keras' step is: unscale, accumulate, clip, decay, all-reduce, update, average, constrain. We
+replace methods on one instance, never on a class, so that it still saves as the stock class.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+# Accumulates, clips, decays, updates and averages: (gradients, variables).
+WHOLE_STEP = "_backend_apply_gradients"
+# All-reduces and updates: (gradients, variables, learning_rate).
+UPDATE = "_backend_update_step"
+# A loss scaler unscales, steps and grows its scale: (gradients, variables).
+FINITE_STEP = "_stateful_handle_finite_grads"
+
+# A class that overrides one of these has an update of its own.
+UPDATE_METHODS = (
+    *("update_step", "assign", "assign_add", "assign_sub", UPDATE),
+    *("_distributed_tf_update_step", "_all_reduce_sum_gradients"),
+)
+# And one that overrides these has its own passes around the update.
+PASS_METHODS = (
+    *(WHOLE_STEP, "_clip_gradients", "_clip_by_norm", "_apply_weight_decay"),
+    *("_backend_increment_gradient_accumulators", "_backend_reset_gradient_accumulators"),
+    *("_update_model_variables_moving_average", "_overwrite_model_variables_with_average_value"),
+)
+
+_SLOTS = {
+    "sgd_momentum": "momentums",
+    "momentum": "_momentums",
+    "velocity": "_velocities",
+    "velocity_hat": "_velocity_hats",
+    "average_gradient": "_average_gradients",
+    "accumulator": "_accumulators",
+    "gradient_accumulator": "_accumulated_gradients",
+    "average": "_model_variables_moving_average",
+}
+
+
+def stock(optimizer: keras.Optimizer, method: str) -> Callable[..., Any]:
+    """The class's method, whatever the instance has in its place."""
+    return getattr(type(optimizer), method).__get__(optimizer)  # type: ignore[no-any-return]
+
+
+def slots(optimizer: keras.Optimizer, name: str, indices: Sequence[int]) -> list[keras.Variable]:
+    state = getattr(optimizer, _SLOTS[name])
+    return [state[index] for index in indices]
+
+
+def index_of(optimizer: keras.Optimizer, variable: Any) -> int:
+    return int(optimizer._get_variable_index(variable))
+
+
+def built_variables(optimizer: keras.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def calls(optimizer: keras.Optimizer) -> Any:
+    """How often `apply` has run; `iterations` counts only the calls that updated."""
+    return optimizer._iterations
+
+
+def decays(optimizer: keras.Optimizer, variable: Any) -> bool:
+    return bool(optimizer._use_weight_decay(variable))
+
+
+def is_overwritten(optimizer: keras.Optimizer, variable: Any) -> bool:
+    """Whether the variable takes its gradient as its value, as float8 scales do."""
+    return bool(optimizer._overwrite_variable_with_gradient(variable))
+
+
+def clip(optimizer: keras.Optimizer, gradients: Sequence[Any]) -> list[Any]:
+    return list(optimizer._clip_gradients(list(gradients)))
+
+
+def decay(optimizer: keras.Optimizer, variables: Sequence[Any]) -> None:
+    optimizer._apply_weight_decay(list(variables))
+
+
+def average_all(optimizer: keras.Optimizer) -> None:
+    """Keras' own pass over the moving averages."""
+    variables = optimizer._trainable_variables
+    optimizer._update_model_variables_moving_average(variables)
+    if not optimizer.ema_overwrite_frequency:
+        return
+    if hasattr(optimizer, "_backend_maybe_overwrite_model_variables"):
+        optimizer._backend_maybe_overwrite_model_variables(variables)
+        return
+    keras.ops.cond(
+        (optimizer.iterations + 1) % optimizer.ema_overwrite_frequency == 0,
+        lambda: optimizer._overwrite_model_variables_with_average_value(variables),
+        lambda: None,
+    )

@@ -1,0 +1,80 @@
+"""Private names of TensorFlow, and of Keras' TensorFlow backend. Checked on 2.18 to 2.22."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, Literal
+
+import tensorflow as tf
+from tensorflow.python.distribute import values
+from tensorflow.python.eager import record
+from tensorflow.python.framework import config
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+
+Tracer = Literal["export", "vectorized_map", "keras_step", "unknown"]
+
+_PLAIN_VARIABLES = (
+    resource_variable_ops.ResourceVariable,
+    resource_variable_ops.UninitializedVariable,  # one made while tracing
+)
+
+_TRACERS: tuple[tuple[tuple[str, ...], Tracer], ...] = (
+    (("keras.src.export", "tensorflow.lite", "tensorflow.python.saved_model", "tf2onnx"), "export"),
+    (("tensorflow.python.ops.parallel_for",), "vectorized_map"),
+    (("keras.src.backend.tensorflow.trainer",), "keras_step"),
+)
+
+
+def tracer() -> Tracer:
+    """Who is tracing. Only the call stack tells: exporters trace before they start to save."""
+    if save_context.in_save_context():
+        return "export"
+    modules = set()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        modules.add(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    for prefixes, name in _TRACERS:
+        if any(module.startswith(prefixes) for module in modules):
+            return name
+    return "unknown"
+
+
+def in_xla_context() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def local_variable(variable: Any) -> tf.Variable | None:
+    """The plain variable that holds this replica's copy, if there is one."""
+    if isinstance(variable, _PLAIN_VARIABLES):
+        return variable
+    if isinstance(variable, values.DistributedVariable) and _is_mirrored(variable):
+        in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        return variable._get() if in_replica else None
+    return None
+
+
+def _is_mirrored(variable: tf.Variable) -> bool:
+    return bool(variable.synchronization != tf.VariableSynchronization.ON_READ)
+
+
+def with_gradient(
+    function: Callable[..., tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    gradient: Callable[[tf.Tensor], Sequence[tf.Tensor]],
+) -> tf.Tensor:
+    """Like `tf.custom_gradient` for tapes, but adds no node for Grappler's patterns to trip on."""
+    with record.stop_recording():
+        output = function(*inputs)
+    record.record_operation("FastNormCustom", [output], list(inputs), gradient)
+    return output
+
+
+def skipped_inputs(op: Any) -> Sequence[int]:
+    """The inputs of an op whose gradients an eager tape will throw away."""
+    return getattr(op, "skip_input_indices", None) or ()
+
+
+def op_determinism() -> bool:
+    return bool(config.is_op_determinism_enabled())

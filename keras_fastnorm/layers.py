@@ -1,0 +1,105 @@
+"""The fused layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_fastnorm import norm_call
+from keras_fastnorm.compat import keras_api
+from keras_fastnorm.ops import activations, norm
+from keras_fastnorm.ops.norm_spec import read
+
+
+@keras.saving.register_keras_serializable("keras_fastnorm", name="FusedBatchNormalization")
+class FusedBatchNormalization(keras.layers.BatchNormalization):
+    """Batch normalization, a residual add and an activation, in two passes over memory.
+
+    `layer(x, residual=r)` gives `activation(norm(x) + r)`, with the results of Keras' own layers.
+    Unlike them, it leaves a channel's moving statistics alone when the batch is empty, or holds
+    an infinity or a NaN there.
+
+    Args:
+        *args: As for `keras.layers.BatchNormalization`.
+        activation: A name or a callable. `relu`, `relu6`, `leaky_relu`, `silu` and `hard_silu`
+            run inside the kernel, and any other after it.
+        fused: Keras 2's argument. Ignored.
+        **kwargs: As for `keras.layers.BatchNormalization`.
+
+    Example:
+        >>> y = FusedBatchNormalization(activation="relu")(x, residual=shortcut)
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        activation: str | Callable[[Any], Any] | None = None,
+        fused: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not keras_api.HAS_RENORM and not kwargs.get("renorm"):
+            # A file from a newer Keras names these even where they are unused.
+            kwargs = {key: value for key, value in kwargs.items() if not key.startswith("renorm")}
+        super().__init__(*args, **kwargs)
+        self.activation = keras.activations.get(activation)
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        if isinstance(self.activation, keras.Layer) and not self.activation.built:
+            self.activation.build(input_shape)
+
+    @keras_api.no_autograph
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        residual = kwargs.get("residual")
+        _check_residual(inputs, residual)
+        outputs = super().__call__(inputs, *args, **kwargs)
+        if residual is not None:
+            # The mask that an Add would give. `compute_mask` never sees the residual's.
+            masks = keras_api.get_mask(outputs), keras_api.get_mask(residual)
+            both = all(mask is not None for mask in masks)
+            keras_api.set_mask(outputs, keras.ops.logical_or(*masks) if both else None)
+        return outputs
+
+    def call(
+        self,
+        inputs: Any,
+        training: bool | None = None,
+        mask: Any = None,
+        *,
+        residual: Any = None,
+        inputs_mask: Any = None,
+        residual_mask: Any = None,
+    ) -> Any:
+        # With two tensor arguments, Keras passes each one's mask under that argument's name.
+        # As with a norm and an Add, only the input's mask enters the statistics.
+        mask = inputs_mask if mask is None else mask
+        if residual is not None:
+            residual = read(keras.ops.convert_to_tensor(residual), self.compute_dtype)
+            _check_residual(inputs, residual)
+        finish, route = norm_call.start(self, inputs, training, mask)
+        if residual is not None:
+            norm.check_residual_when_run(inputs, residual, route, bool(training))
+        fused = activations.from_function(self.activation)
+        return finish(residual, fused) if fused else self.activation(finish(residual))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "activation": keras.activations.serialize(self.activation)}
+
+
+# `.weights.h5` files key a layer by its class's name, so this makes them interchangeable with
+# stock ones. This name and the registered one are part of the stored format.
+FusedBatchNormalization.__name__ = "BatchNormalization"
+
+
+def _check_residual(inputs: Any, residual: Any) -> None:
+    if residual is None:
+        return
+    if not hasattr(residual, "shape"):
+        raise TypeError(f"Expected `residual` to be a tensor. Received: {type(residual).__name__}")
+    expected, received = tuple(inputs.shape), tuple(residual.shape)
+    if len(expected) != len(received) or any(
+        a is not None and b is not None and a != b for a, b in zip(expected, received, strict=True)
+    ):
+        raise ValueError(
+            f"Expected `residual` to have the shape of the input, {expected}. Received: {received}"
+        )

@@ -1,0 +1,56 @@
+"""Batch normalization in two steps: `start` takes the statistics, and its result finishes."""
+
+from typing import Any
+
+import keras
+
+from keras_fastnorm.ops import norm_portable, routes
+from keras_fastnorm.ops.norm_spec import Finish, Norm, dtype_of
+from keras_fastnorm.ops.routes import Route
+
+_KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+
+
+def choose_route(norm: Norm) -> Route:
+    route = routes.choose(norm.x, training=norm.called_for_training)
+    if route.name == "portable":
+        return route
+    dtype = dtype_of(norm.x)
+    if dtype not in _KERNEL_DTYPES or dtype != norm.output_dtype:
+        return Route("portable", f"no kernel from {dtype} to {norm.output_dtype}")
+    if norm.batch_statistics and norm.mask is not None:
+        return Route("portable", "a mask")
+    if norm.batch_statistics and norm.across_replicas:
+        return Route("portable", "synchronized across replicas")
+    if route.name == "framework":
+        from keras_fastnorm.ops import norm_framework
+
+        if reason := norm_framework.obstacle(norm):
+            return Route("portable", reason)
+    return route
+
+
+def start(norm: Norm, route: Route) -> Finish:
+    """Takes the statistics, and updates the moving ones, once.
+
+    The result may be called any number of times, each with its own residual and activation.
+    """
+    if route.name == "native":
+        from keras_fastnorm.ops import norm_native
+
+        return norm_native.start(norm)
+    if route.name == "framework":
+        from keras_fastnorm.ops import norm_framework
+
+        return norm_framework.start(norm)
+    return norm_portable.start(norm)
+
+
+def check_residual_when_run(x: Any, residual: Any, route: Route, training: bool) -> None:
+    """Catches a mismatch in sizes that are unknown while tracing. The native op checks its own."""
+    # An inference graph may be exported, and should hold no more than stock's would.
+    if route.name == "framework" or (route.name == "portable" and training):
+        if keras.backend.backend() == "tensorflow":
+            from keras_fastnorm.ops import tf_context
+
+            tf_context.check_same_shape(x, residual)

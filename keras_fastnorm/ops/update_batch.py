@@ -1,0 +1,74 @@
+"""Sorts a step's variables into those that a fused update can take, and the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fastnorm.compat import optimizer_api, tf_api
+
+
+@dataclass
+class Batch:
+    optimizer: keras.Optimizer
+    gradients: list[Any] = field(default_factory=list)
+    variables: list[Any] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.variables)
+
+    def handles(self) -> list[tf.Tensor]:
+        return [_handle(variable) for variable in self.variables]
+
+    def slot_handles(self, names: Sequence[str]) -> list[list[tf.Tensor]]:
+        """For each kind of state, this replica's handles in the order of the variables."""
+        indices = [optimizer_api.index_of(self.optimizer, v) for v in self.variables]
+        return [
+            [_handle(slot) for slot in optimizer_api.slots(self.optimizer, name, indices)]
+            for name in names
+        ]
+
+
+def backing(variable: Any) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _handle(variable: Any) -> tf.Tensor:
+    return backing(variable).handle
+
+
+def is_plain_float32(variable: Any) -> bool:
+    local = tf_api.local_variable(backing(variable))
+    return local is not None and local.dtype == tf.float32
+
+
+def split(
+    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[Batch, Batch]:
+    """Dense gradients of float32 variables, and the rest.
+
+    Sparse gradients stay with Keras, whose rules treat repeated indices in ways of their own.
+    """
+    fused, rest = Batch(optimizer), Batch(optimizer)
+    seen: set[int] = set()
+    for gradient, variable in zip(gradients, variables, strict=True):
+        sparse = isinstance(gradient, tf.IndexedSlices | tf.SparseTensor)
+        # A variable that is listed twice takes two steps, one after the other.
+        if sparse or id(backing(variable)) in seen or not is_plain_float32(variable):
+            batch = rest
+        else:
+            gradient = float32(gradient)
+            # Keras lets a gradient broadcast.
+            batch = fused if gradient.shape.is_compatible_with(variable.shape) else rest
+        seen.add(id(backing(variable)))
+        batch.gradients.append(gradient)
+        batch.variables.append(variable)
+    return fused, rest
+
+
+def float32(value: Any) -> tf.Tensor:
+    if not isinstance(value, tf.Tensor):
+        value = tf.convert_to_tensor(value, dtype_hint=tf.float32)
+    return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
