@@ -8,6 +8,7 @@ from keras import KerasTensor, layers
 # Bottleneck width, number of blocks, and the first block's stride.
 _STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
 _L2 = 1e-4
+_SMALL_MAP = 8
 
 
 def build_resnet50(
@@ -23,7 +24,7 @@ def build_resnet50(
         image_size: Height and width of the input.
         fastnorm: Use `FusedBatchNormalization` instead of `BatchNormalization`, `Add` and `ReLU`.
         zero_last_scale: Start each block's last norm at scale zero, so that the block starts as
-            its shortcut. Short runs learn much faster for it.
+            its shortcut, which helps short runs. Blocks that shrink a small map are excepted.
     """
     images = keras.Input((image_size, image_size, 3), name="images")
     x = _conv(images, 64, 7, 2, "stem_conv")
@@ -47,6 +48,9 @@ def build_resnet50(
 def _bottleneck(
     x: KerasTensor, width: int, stride: int, name: str, fastnorm: bool, zero_last_scale: bool
 ) -> KerasTensor:
+    # A strided shortcut reads one pixel in four. If blocks that shrink a small map began as their
+    # shortcuts, the classifier would begin by seeing only the image's top left corner.
+    zero_scale = zero_last_scale and (stride == 1 or x.shape[1] > _SMALL_MAP)
     shortcut = x
     if x.shape[-1] != 4 * width:
         shortcut = _conv(x, 4 * width, 1, stride, f"{name}_shortcut_conv")
@@ -56,7 +60,7 @@ def _bottleneck(
     x = conv3x3(x, width, stride, f"{name}_conv2")
     x = _norm(x, f"{name}_norm2", fastnorm)
     x = _conv(x, 4 * width, 1, 1, f"{name}_conv3")
-    return _norm(x, f"{name}_norm3", fastnorm, residual=shortcut, zero_scale=zero_last_scale)
+    return _norm(x, f"{name}_norm3", fastnorm, residual=shortcut, zero_scale=zero_scale)
 
 
 def _norm(
