@@ -1,0 +1,70 @@
+"""Writes tiny data sets in each layout that the trainers read."""
+
+import gzip
+import io
+import struct
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image
+
+ORANGE = (200, 60, 30)
+
+
+def encode(kind="PNG", mode="RGB", colour=ORANGE, size=(24, 18), **options):
+    image = Image.new("RGB", size, colour).convert(mode, palette=Image.Palette.ADAPTIVE)
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+def write_folders(root, validation="val"):
+    names = [f"{split}/{name}/0.png" for split in ("train", validation) for name in ("cat", "dog")]
+    return write_files(root, dict.fromkeys(names, encode()))
+
+
+def idx_bytes(values):
+    array = np.asarray(values, np.uint8)
+    return struct.pack(f">2xBB{array.ndim}I", 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def write_idx(root, train=(0, 1, 2, 1), test=(2, 0), suffix=""):
+    """Every pixel of an image is 50 times its label."""
+    pack = gzip.compress if suffix == ".gz" else bytes
+    files = {}
+    for name, labels in (("train", train), ("t10k", test)):
+        images = np.multiply.outer(labels, np.full((6, 6), 50))
+        files[f"{name}-images-idx3-ubyte{suffix}"] = pack(idx_bytes(images))
+        files[f"{name}-labels-idx1-ubyte{suffix}"] = pack(idx_bytes(labels))
+    return write_files(root, files)
+
+
+def example(label, image):
+    record = tf.train.Example()
+    features = record.features.feature
+    features["image/object/bbox/xmin"].float_list.value.append(0.25)
+    features["image/encoded"].bytes_list.value.append(image)
+    if label is not None:
+        features["image/class/label"].int64_list.value.append(label)
+    return record.SerializeToString()
+
+
+def write_shard(path, payloads):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for payload in payloads:
+            writer.write(payload)
+
+
+def write_records(root, train=(1, 2, 3), validation=(3, 1)):
+    for name, labels in (("train", train), ("validation", validation)):
+        payloads = [example(label, encode("JPEG")) for label in labels]
+        write_shard(root / f"{name}-00000-of-00001", payloads)
+    return root
