@@ -73,7 +73,7 @@ def _norm(
     zero_scale: bool = False,
 ) -> KerasTensor:
     """relu(norm(x) + residual), as one fused layer or as three stock ones."""
-    settings = {
+    settings: dict[str, Any] = {
         "momentum": 0.9,
         "epsilon": 1e-5,
         "gamma_initializer": "zeros" if zero_scale else "ones",
