@@ -7,7 +7,7 @@ import keras
 
 from keras_fastnorm import norm_call
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.ops import activations, norm
+from keras_fastnorm.ops import activations
 from keras_fastnorm.ops.norm_spec import read
 
 
@@ -76,9 +76,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         if residual is not None:
             residual = read(keras.ops.convert_to_tensor(residual), self.compute_dtype)
             _check_residual(inputs, residual)
-        finish, route = norm_call.start(self, inputs, training, mask)
-        if residual is not None:
-            norm.check_residual_when_run(inputs, residual, route, bool(training))
+        finish, _ = norm_call.start(self, inputs, training, mask)
         fused = activations.from_function(self.activation)
         return finish(residual, fused) if fused else self.activation(finish(residual))
 

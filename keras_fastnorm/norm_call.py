@@ -64,7 +64,5 @@ def _start_renorm(layer: keras.layers.BatchNormalization, spec: Norm) -> Finish:
     bits = moving.finite_bits(batch.variance_or_nan)
     for variable, old in zip(state, before, strict=True):
         moving.assign_where(bits, variable, read(variable, dtype), old)
-    y = norm_portable.scale_and_shift(
-        batch.centered, batch.variance, gamma, beta, spec.epsilon, spec.rank, spec.axis
-    )
+    y = norm_portable.normalize(batch, gamma, beta, spec.epsilon, spec.rank, spec.axis)
     return norm_portable.finisher(spec, y)

@@ -1,9 +1,5 @@
 """Batch normalization in two steps: `start` takes the statistics, and its result finishes."""
 
-from typing import Any
-
-import keras
-
 from keras_fastnorm.ops import norm_portable, routes
 from keras_fastnorm.ops.norm_spec import Finish, Norm, dtype_of
 from keras_fastnorm.ops.routes import Route
@@ -44,13 +40,3 @@ def start(norm: Norm, route: Route) -> Finish:
 
         return norm_framework.start(norm)
     return norm_portable.start(norm)
-
-
-def check_residual_when_run(x: Any, residual: Any, route: Route, training: bool) -> None:
-    """Catches a mismatch in sizes that are unknown while tracing. The native op checks its own."""
-    # An inference graph may be exported, and should hold no more than stock's would.
-    if route.name == "framework" or (route.name == "portable" and training):
-        if keras.backend.backend() == "tensorflow":
-            from keras_fastnorm.ops import tf_context
-
-            tf_context.check_same_shape(x, residual)

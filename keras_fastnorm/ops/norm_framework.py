@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fastnorm.compat import tf_api
-from keras_fastnorm.ops import cudnn, moving
+from keras_fastnorm.ops import cudnn, moving, tf_context
 from keras_fastnorm.ops.activations import LINEAR, Activation
 from keras_fastnorm.ops.norm_spec import Finish, Norm
 
@@ -28,6 +28,12 @@ def start(norm: Norm) -> Finish:
     cudnn.note_use()
     shape = _shape(norm.x, norm.rank)
     x, data_format = _as_images(norm, shape)
+    reshaped, shift = x is not norm.x, None
+    if norm.batch_statistics and x.dtype == tf.float32 and tf_context.on_cpu(x):
+        # The CPU kernels lose digits to a large mean, which Keras' own ops don't.
+        axes = [0, 1, 2] if data_format == "NHWC" else [0, 2, 3]
+        shift = tf.reduce_mean(tf.stop_gradient(x), axes, keepdims=True)
+        x = x - shift
     gamma, beta = norm.affine("float32")
     mean, variance = ([], []) if norm.batch_statistics else norm.moving("float32")
     y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
@@ -43,18 +49,37 @@ def start(norm: Norm) -> Finish:
     if norm.batch_statistics:
         sizes = (size for i, size in enumerate(shape) if i != norm.axis)
         count = tf.cast(math.prod(sizes), tf.float32)
+        if shift is not None:
+            mean += tf.reshape(shift, [norm.channels])
         # Takes Bessel's correction out again. For an empty batch this is not finite.
         moving.update(norm, mean, variance * (1.0 - 1.0 / count))
-    if x is not norm.x:
+    if reshaped:
         y = tf.reshape(y, shape)
 
     def finish(residual: Any = None, activation: Activation = LINEAR) -> Any:
-        if residual is None:
-            return activation(y)
-        # With an unknown batch size, the stock gradient would allow for broadcasting.
-        return activation(tf_api.with_gradient(tf.add, [y, residual], lambda dy: [dy, dy]))
+        return activation(y if residual is None else _add(y, residual, norm.x))
 
     return finish
+
+
+def _add(y: tf.Tensor, residual: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """An add that Grappler can see never broadcasts, even where sizes are unknown."""
+    if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
+        return y + residual
+    shape = tf.shape(x)
+    # The raw op, since tf.Assert wraps it in a conditional. On the host, where shapes are, so
+    # that a GPU need not wait; and with its name for a message, since a GPU has no strings.
+    with tf.device("CPU"):
+        tf.raw_ops.Assert(
+            condition=tf.reduce_all(tf.equal(shape, tf.shape(residual))),
+            data=[shape, tf.shape(residual)],
+            summarize=-1,
+            name="residual_must_have_the_shape_of_the_input",
+        )
+    # The broadcast moves no data: it only ties the two shapes together.
+    return tf_api.with_gradient(
+        lambda a, b: a + tf.broadcast_to(b, shape), [y, residual], lambda dy: [dy, dy]
+    )
 
 
 def _shape(x: tf.Tensor, rank: int) -> list[Any]:

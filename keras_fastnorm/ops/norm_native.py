@@ -111,12 +111,11 @@ def _plain_backward(
         norm_tape.watch([x, gamma, beta])
         wide = tf.cast(x, tf.float32)
         if op.get_attr("batch_statistics"):
-            _, variance, centered, _ = norm_portable.moments(wide, rank, axis)
+            batch = norm_portable.moments(wide, rank, axis)
         else:
             centered = wide - norm_portable.along(mean, rank, axis)
-        normalized = norm_portable.scale_and_shift(
-            centered, variance, gamma, beta, op.get_attr("epsilon"), rank, axis
-        )
+            batch = norm_portable.Moments(mean, variance, centered, drift=0.0, count=None)
+        normalized = norm_portable.normalize(batch, gamma, beta, op.get_attr("epsilon"), rank, axis)
     z = normalized
     if saved:
         other = tf.cast(saved[0], tf.float32)

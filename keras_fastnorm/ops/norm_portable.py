@@ -16,7 +16,8 @@ class Moments(NamedTuple):
 
     mean: Any
     variance: Any
-    centered: Any  # x - mean
+    shifted: Any  # x - shift, for a constant shift near the mean
+    drift: Any  # mean - shift
     count: Any
 
     @property
@@ -37,45 +38,44 @@ def along(vector: Any, rank: int, axis: int) -> Any:
 
 
 def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = False) -> Moments:
-    """Two passes, since one would cancel where the mean is large."""
+    """The corrected two-pass method: a rough mean, then sums about it, which can't cancel."""
     axes = tuple(i for i in range(rank) if i != axis)
     shape = ops.shape(x)
     sizes = [shape[i] for i in axes]
     count = math.prod(n if isinstance(n, int) else ops.cast(n, x.dtype) for n in sizes)
 
     def total(values: Any) -> Any:
-        if mask is not None:
-            values = ops.where(mask, values, 0)
         return ops.sum(values, axes) if axes else values
 
     if mask is not None:
         # As in Keras, masked statistics are never synchronized.
         mask = ops.broadcast_to(ops.cast(ops.expand_dims(mask, -1), "bool"), shape)
-        divisor = ops.sum(ops.cast(mask, x.dtype), axes) + keras.config.epsilon()
-        mean = total(x) / divisor
+        divisor = total(ops.cast(mask, x.dtype)) + keras.config.epsilon()
+        mean = total(ops.where(mask, x, 0)) / divisor
         centered = x - along(mean, rank, axis)
-        variance = ops.sum(ops.square(ops.where(mask, centered, 0)), axes) / divisor
-        return Moments(mean, variance, centered, count)
+        variance = total(ops.square(ops.where(mask, centered, 0))) / divisor
+        return Moments(mean, variance, centered, 0.0, count)
 
-    sums = total(x)
+    rough = total(ops.stop_gradient(x))
     if synchronize:
         from keras_fastnorm.ops import tf_context
 
-        sums, count = tf_context.sum_over_replicas([sums, ops.convert_to_tensor(count, x.dtype)])
+        rough, count = tf_context.sum_over_replicas([rough, ops.convert_to_tensor(count, x.dtype)])
     divisor = max(count, 1) if isinstance(count, int) else ops.maximum(count, 1.0)
-    mean = sums / divisor
-    centered = x - along(mean, rank, axis)
-    squares = total(ops.square(centered))
+    shift = rough / divisor
+    shifted = x - along(shift, rank, axis)
+    first, second = total(shifted), total(ops.square(shifted))
     if synchronize:
-        squares = tf_context.sum_over_replicas(squares)
-    return Moments(mean, squares / divisor, centered, count)
+        first, second = tf_context.sum_over_replicas([first, second])
+    drift = first / divisor
+    # abs, since rounding can leave a constant channel's variance just below zero.
+    variance = ops.abs(second / divisor - ops.square(drift))
+    return Moments(shift + drift, variance, shifted, drift, count)
 
 
-def scale_and_shift(
-    centered: Any, variance: Any, gamma: Any, beta: Any, epsilon: float, rank: int, axis: int
-) -> Any:
-    scale = ops.rsqrt(variance + epsilon) * gamma
-    return centered * along(scale, rank, axis) + along(beta, rank, axis)
+def normalize(batch: Moments, gamma: Any, beta: Any, epsilon: float, rank: int, axis: int) -> Any:
+    scale = ops.rsqrt(batch.variance + epsilon) * gamma
+    return batch.shifted * along(scale, rank, axis) + along(beta - batch.drift * scale, rank, axis)
 
 
 def batch_moments(norm: Norm) -> Moments:
@@ -87,7 +87,14 @@ def finisher(norm: Norm, normalized: Any) -> Finish:
     y = read(normalized, norm.output_dtype)
 
     def finish(residual: Any = None, activation: Activation = LINEAR) -> Any:
-        return activation(y if residual is None else y + residual)
+        if residual is None:
+            return activation(y)
+        # An inference graph may be exported, and should hold no more than stock's would.
+        if norm.called_for_training and keras.backend.backend() == "tensorflow":
+            from keras_fastnorm.ops import tf_context
+
+            return activation(tf_context.add_same_shape(y, residual))
+        return activation(y + residual)
 
     return finish
 
@@ -98,9 +105,7 @@ def start(norm: Norm) -> Finish:
     if norm.batch_statistics:
         batch = batch_moments(norm)
         moving.update(norm, batch.mean, batch.variance_or_nan)
-        y = scale_and_shift(
-            batch.centered, batch.variance, gamma, beta, norm.epsilon, norm.rank, norm.axis
-        )
+        y = normalize(batch, gamma, beta, norm.epsilon, norm.rank, norm.axis)
     else:
         # Keras' own form, which converters know how to fold into the convolution before it.
         axis = -1 if norm.axis == norm.rank - 1 else norm.axis

@@ -61,15 +61,6 @@ def sum_over_replicas(values: Any) -> Any:
     return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
 
 
-def check_same_shape(x: tf.Tensor, residual: tf.Tensor) -> None:
-    """Fails at run time where sizes unknown while tracing would broadcast."""
-    if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
-        return
-    shapes = tf.shape(x), tf.shape(residual)
-    message = "Expected `residual` to have the shape of the input,"
-    # The raw op, since tf.Assert wraps it in a conditional.
-    tf.raw_ops.Assert(
-        condition=tf.reduce_all(tf.equal(*shapes)),
-        data=[message, shapes[0], "Received:", shapes[1]],
-        summarize=-1,
-    )
+def add_same_shape(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """a + b, which fails when run if sizes unknown while tracing would broadcast."""
+    return tf.add_n([a, b])

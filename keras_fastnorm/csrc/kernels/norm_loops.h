@@ -32,31 +32,54 @@ struct TileSums {
   }
 };
 
-// Squares are summed about a pivot near the tile's mean, so that a large mean doesn't cancel in
-// float. The pivot averages several rows, so that one outlier can't drag it far.
+// Sums of d and d^2 in double, where d = x - (the tile's first row). In float, one outlier would
+// swallow the rest of a sum; without the shift, a large mean would cancel.
+struct MomentSums {
+  alignas(64) float shift[kMaxTileWidth];
+  Wide first[kMaxTileWidth / kLanes][2], second[kMaxTileWidth / kLanes][2];
+
+  // Several rows at once, so that the sums go to memory less often.
+  template <int Rows, class T>
+  FASTNORM_INLINE void add(const T* x, int64_t stride, int width) {
+    for_each_vector(width, [&](int j, int n) FASTNORM_LAMBDA {
+      Wide* sum = first[j / kLanes];
+      Wide* squares = second[j / kLanes];
+      const Vec origin = load(shift + j);
+      const Wide low_origin = low_half(origin), high_origin = high_half(origin);
+      Wide low = sum[0], high = sum[1], low_squares = squares[0], high_squares = squares[1];
+      for (int row = 0; row < Rows; ++row) {
+        const Vec v = load(x + row * stride + j, n);
+        const Wide a = low_half(v) - low_origin, b = high_half(v) - high_origin;
+        low += a;
+        high += b;
+        low_squares = mul_add(a, a, low_squares);
+        high_squares = mul_add(b, b, high_squares);
+      }
+      sum[0] = low, sum[1] = high, squares[0] = low_squares, squares[1] = high_squares;
+    });
+  }
+};
+
 template <class T>
 void moments(const NormOperands& operands, const Tile& tile, Sums sums) {
-  const T* x = static_cast<const T*>(operands.x);
-  alignas(64) float pivot[kMaxTileWidth];
-  Tile head = tile;
-  head.rows = tile.rows < 8 ? tile.rows : 8;
-  const Vec share = splat(1.f / head.rows);
-  for (int j = 0; j < tile.width; j += kLanes) store(pivot + j, Vec{});
-  for_each_in(head, [&](int64_t i, int j, int n) FASTNORM_LAMBDA {
-    store(pivot + j, mul_add(load(x + i, n), share, load(pivot + j)));
+  const T* x = static_cast<const T*>(operands.x) + tile.offset;
+  MomentSums local;
+  for_each_vector(tile.width, [&](int j, int n) FASTNORM_LAMBDA {
+    store(local.shift + j, load(x + j, n));
+    for (int h = 0; h < 2; ++h) local.first[j / kLanes][h] = local.second[j / kLanes][h] = Wide{};
   });
+  int row = 0;
+  for (; row + 4 <= tile.rows; row += 4) local.add<4>(x + row * tile.stride, tile.stride, tile.width);
+  for (; row < tile.rows; ++row) local.add<1>(x + row * tile.stride, tile.stride, tile.width);
 
-  TileSums local(tile.width);
-  for_each_in(tile, [&](int64_t i, int j, int n) FASTNORM_LAMBDA {
-    const Vec d = load(x + i, n) - load(pivot + j);
-    local.add(j, d, d);
-  });
-
+  // GCC and Clang let a vector alias its element type.
+  const double* first = reinterpret_cast<const double*>(local.first);
+  const double* second = reinterpret_cast<const double*>(local.second);
   const double rows = tile.rows;
   for (int j = 0; j < tile.width; ++j) {
-    const double p = pivot[j], first = local.first[j];
-    sums.first[j] += first + rows * p;
-    sums.second[j] += local.second[j] + p * (2 * first + rows * p);
+    const double shift = local.shift[j];
+    sums.first[j] += first[j] + rows * shift;
+    sums.second[j] += second[j] + shift * (2 * first[j] + rows * shift);
   }
 }
 

@@ -38,6 +38,7 @@ constexpr int kLanes = 4;
 #define FASTNORM_LAMBDA __attribute__((always_inline))
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Wide = double __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bits16 = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -70,6 +71,38 @@ FASTNORM_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
   return a * b + c;
 #endif
 }
+
+FASTNORM_INLINE Wide mul_add(Wide a, Wide b, Wide c) {
+#if defined(FASTNORM_AVX512)
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(FASTNORM_AVX2)
+  return _mm256_fmadd_pd(a, b, c);
+#elif defined(FASTNORM_NEON)
+  return vfmaq_f64(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Half of a vector's lanes, as doubles.
+template <int Which>
+FASTNORM_INLINE Wide half_of(Vec v) {
+#if defined(FASTNORM_AVX512)
+  return _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, v, Which));
+#elif defined(FASTNORM_AVX2)
+  return _mm256_cvtps_pd(Which ? _mm256_extractf128_ps(v, 1) : _mm256_castps256_ps128(v));
+#elif defined(FASTNORM_NEON)
+  return Which ? vcvt_high_f64_f32(v) : vcvt_f64_f32(vget_low_f32(v));
+#elif defined(FASTNORM_SSE2)
+  return _mm_cvtps_pd(Which ? _mm_movehl_ps(v, v) : bit_cast<__m128>(v));
+#else
+  Wide wide;
+  for (int i = 0; i < kLanes / 2; ++i) wide[i] = v[Which * kLanes / 2 + i];
+  return wide;
+#endif
+}
+FASTNORM_INLINE Wide low_half(Vec v) { return half_of<0>(v); }
+FASTNORM_INLINE Wide high_half(Vec v) { return half_of<1>(v); }
 
 FASTNORM_INLINE Vec sqrt(Vec v) {
 #if defined(FASTNORM_AVX512)

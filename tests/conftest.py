@@ -1,0 +1,44 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import keras
+import pytest
+
+from keras_fastnorm.ops import cudnn, routes
+
+BACKEND = keras.backend.backend()
+ROUTES = {
+    "tensorflow": ["native", "framework", "portable"],
+    "torch": ["framework", "portable"],
+    "jax": ["portable"],
+}[BACKEND]
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    # Two logical CPUs for the tests of tf.distribute; it must be set before anything runs.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+else:
+    collect_ignore = ["tensorflow_backend", "examples"]
+
+
+@pytest.fixture(autouse=True)
+def clean_process(monkeypatch):
+    """Each test starts with no settings, and leaves none."""
+    for name in (routes.VARIABLE, cudnn.PERSISTENT, cudnn.WORKSPACE):
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(cudnn, "_ours", {})
+    monkeypatch.setattr(cudnn, "_persistent_at_first_use", None)
+    keras.utils.set_random_seed(0)
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    monkeypatch.setenv(routes.VARIABLE, request.param)
+    return request.param

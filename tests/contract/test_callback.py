@@ -1,0 +1,216 @@
+"""`FastNormCallback` on a model that is already built and compiled."""
+
+import os
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from keras.optimizers import LossScaleOptimizer
+from support import BACKEND, LOSS, assert_close, dtype_of, images, normal, residual_network
+
+from keras_fastnorm import FastNormCallback, hardware, optimizers
+
+pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
+X, Y = images()
+
+
+def fit(model, *callbacks, x=X, y=Y, **options):
+    options = {"batch_size": 8, "shuffle": False, "verbose": 0, **options}
+    return model.fit(x, y, callbacks=list(callbacks), **options).history["loss"]
+
+
+def network(fused=True):
+    model = residual_network(fused)
+    model.compile(keras.optimizers.Adam(0.01), LOSS)
+    return model
+
+
+def dtypes(model):
+    return {layer.name: layer.compute_dtype for layer in model.layers}
+
+
+def watch(layer):
+    """Collects the dtypes that a layer is really given."""
+    seen, call = [], layer.call
+    vars(layer)["call"] = lambda x, **kwargs: seen.append(dtype_of(x)) or call(x, **kwargs)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_fitted_models_steps_really_change_dtype(dtype):
+    model = network()
+    fit(model, validation_data=(X, Y))
+    model.predict(X, verbose=0)
+    seen, jit = watch(model.get_layer("a1_conv")), model.jit_compile
+    for run in (
+        lambda: fit(model, FastNormCallback(f"mixed_{dtype}")),
+        lambda: model.evaluate(X, Y, verbose=0),
+        lambda: model.predict(X, verbose=0),
+    ):
+        seen.clear()
+        assert np.isfinite(run()).all()
+        assert set(seen) == {dtype}
+    assert dtype_of(model(X)) == "float32"
+    assert isinstance(model.optimizer, LossScaleOptimizer) == (dtype == "float16")
+    assert (keras.config.dtype_policy().name, model.jit_compile) == ("float32", jit)
+
+
+def test_float32_gives_stocks_results_and_one_line(capsys):
+    stock, model = network(False), network(False)
+    assert_close(fit(model, FastNormCallback("float32", conv_workspace_mb=7)), fit(stock))
+    assert optimizers.is_fused(model.optimizer)
+    assert os.environ["TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"] == "1"
+    assert os.environ["TF_CUDNN_WORKSPACE_LIMIT_IN_MB"] == "7"
+    (line,) = [x for x in capsys.readouterr().err.splitlines() if "keras_fastnorm" in x]
+    assert f"optimizer {optimizers.route_of(model.optimizer).name}" in line
+
+
+def test_options_turn_parts_off():
+    model = network()
+    fit(model, FastNormCallback(None, False, fuse_optimizer=False))
+    assert not optimizers.is_fused(model.optimizer)
+    assert "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT" not in os.environ
+
+
+def test_used_twice_it_keeps_the_optimizers_state():
+    model, callback = network(), FastNormCallback("mixed_float16")
+    fit(model)
+    inner, before = model.optimizer, [v.numpy().copy() for v in model.optimizer.variables]
+    callback.set_model(model)
+    assert_close(inner.variables, before, 0)
+    fit(model, callback)
+    scaler, function = model.optimizer, model.train_function
+    fit(model, callback, FastNormCallback("mixed_float16"))
+    assert (model.optimizer, model.train_function) == (scaler, function)
+    assert scaler.inner_optimizer is inner
+
+
+class Stop(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_before_or_after_backup_and_restore(tmp_path, order):
+    def callbacks(folder):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / folder)
+        return [FastNormCallback("mixed_float16"), backup][::order]
+
+    whole, resumed = network(), network()
+    fit(whole, *callbacks("whole"), epochs=3)
+    with pytest.raises(KeyboardInterrupt):
+        fit(network(), *callbacks("parts"), Stop(), epochs=3)
+    assert len(fit(resumed, *callbacks("parts"), epochs=3)) == 1
+    assert_close(*[m.weights + m.optimizer.variables for m in (resumed, whole)])
+
+
+def tabular():
+    ids, large = keras.Input((1,)), keras.Input((2,))
+    scaled = layers.Normalization(mean=1e5, variance=1e6, name="scale")(large)
+    embedded = layers.Flatten(name="flat")(layers.Embedding(1100, 4, name="embed")(layers.Reshape((1,), name="ids")(ids)))
+    x = layers.Concatenate(name="join")([scaled, embedded])
+    x = layers.BatchNormalization(name="norm")(layers.Dense(8, name="hidden")(x))
+    model = keras.Model([ids, large], layers.Dense(1, name="out")(x) * 2)
+    model.compile("adam", "mse")
+    return model, [np.float32([[1001], [1003]] * 4), normal((8, 2), mean=1e5, deviation=1e3)]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_inputs_keep_their_precision_after_saving_too(tmp_path, dtype):
+    model, x = tabular()
+    table = model.get_layer("embed").get_weights()[0].copy()
+    fit(model, FastNormCallback(f"mixed_{dtype}"), x=x, y=normal((8, 1)), epochs=12)
+    moved = np.abs(model.get_layer("embed").get_weights()[0] - table).sum(1)
+    assert list(np.flatnonzero(moved)) == [1001, 1003]
+    half = {name for name, computes in dtypes(model).items() if computes == dtype}
+    assert half == {"embed", "flat", "hidden", "norm"}
+
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    assert_close(loaded(x), model(x), 0)
+    assert_close(loaded.optimizer.variables, model.optimizer.variables, 0)
+    for again, callbacks in ((model, []), (loaded, [FastNormCallback()])):
+        again.compile("adam", "mse")
+        assert np.isfinite(fit(again, *callbacks, x=x, y=normal((8, 1)))).all()
+        assert isinstance(again.optimizer, LossScaleOptimizer) == (dtype == "float16")
+
+
+class OwnDense(layers.Dense):
+    pass
+
+
+def test_nested_models_and_users_layers():
+    inner = keras.Sequential([layers.Conv2D(4, 1, name="conv"), layers.ReLU(name="relu")])
+    head = keras.Sequential([layers.Dense(4, name="dense"), layers.Dense(4, name="out")])
+    first = [keras.Input((8, 8, 3)), layers.Rescaling(0.5), layers.MaxPooling2D(2)]
+    model = keras.Sequential([*first, inner, OwnDense(4), layers.GlobalMaxPooling2D(name="pool"), head])
+    model.compile("sgd", LOSS)
+    fit(model, FastNormCallback("mixed_bfloat16"))
+    found = dtypes(model) | dtypes(inner) | dtypes(head)
+    assert {name for name in found if found[name] != "float32"} == {"conv", "relu", "pool", "dense"}
+
+
+class Subclassed(keras.Model):
+    def __init__(self, needs_float32=False):
+        super().__init__()
+        self.out, self.conv = layers.Dense(4, name="out"), layers.Conv2D(3, 1, name="conv")
+        self.pool, self.needs_float32 = layers.GlobalAveragePooling2D(name="pool"), needs_float32
+
+    def call(self, x):
+        y = self.conv(x)
+        if self.needs_float32 and dtype_of(y) != "float32":
+            raise TypeError("float32 only")
+        return self.out(self.pool(y))
+
+
+def test_subclassed_model():
+    model = Subclassed()
+    model.compile("sgd", LOSS)
+    fit(model, FastNormCallback("mixed_float16"))
+    assert dtypes(model) == {"out": "float32", "conv": "float16", "pool": "float16"}
+    assert isinstance(model.optimizer, LossScaleOptimizer)
+
+
+def test_a_model_whose_code_needs_float32_is_left_in_it():
+    model = Subclassed(needs_float32=True)
+    model.compile("sgd", LOSS)
+    with pytest.warns(UserWarning, match="Subclassed.call failed"):
+        fit(model, FastNormCallback("mixed_bfloat16"))
+    assert set(dtypes(model).values()) == {"float32"}
+
+
+class Unscaled(keras.Sequential):
+    def train_step(self, data):
+        return {"loss": ops.sum(self(data[0], training=True))}
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="its train_step has another signature")
+def test_no_scaler_for_a_step_that_would_not_use_it(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu_capabilities", lambda: [(8, 0)])
+    model = Unscaled([layers.Dense(4), layers.Dense(4)])
+    model.compile("sgd")
+    fit(model, FastNormCallback())
+    assert set(dtypes(model).values()) == {"float32"}
+    with pytest.warns(UserWarning, match="scale_loss"):
+        fit(model, FastNormCallback("mixed_float16"))
+    assert not isinstance(model.optimizer, LossScaleOptimizer)
+
+
+def test_a_choice_against_loss_scaling_is_kept():
+    keras.config.set_dtype_policy("mixed_float16")
+    model = residual_network(fused=True)
+    model.compile("sgd", LOSS, auto_scale_loss=False)
+    fit(model, FastNormCallback())
+    assert not isinstance(model.optimizer, LossScaleOptimizer)
+
+
+def test_a_policy_that_needs_other_variables():
+    with pytest.raises(ValueError, match="before building"):
+        fit(network(), FastNormCallback("float64"))
+
+
+def test_predict_on_a_model_that_is_not_compiled():
+    model = residual_network(fused=True)
+    assert_close(model.predict(X, verbose=0, callbacks=[FastNormCallback(None)]), model(X))

@@ -1,0 +1,178 @@
+"""The compiled library, reached through its ops."""
+
+import concurrent.futures
+import os
+import subprocess
+import types
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import NormPair, assert_close, forward_backward, normal, route_of, run_python
+
+from keras_fastnorm import norm_call, notices
+from keras_fastnorm.ops import library
+
+LIBRARY = library.require()
+OPS = LIBRARY.ops
+ATTRIBUTES = {"epsilon": 1e-3, "activation": "relu", "parameter": 0, "batch_statistics": True}
+
+
+@pytest.fixture(params=LIBRARY.supported_isas)
+def isa(request):
+    LIBRARY.select_isa(request.param)
+    yield
+    LIBRARY.select_isa(LIBRARY.supported_isas[0])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes(isa, seed):
+    rng = np.random.default_rng(seed)
+    shape = tuple(int(rng.integers(2, top)) for top in rng.permutation([5, 40, 1100]))
+    activation = rng.choice(["linear", "silu"])  # no kinks
+    pair = NormPair(shape, str(activation), axis=int(rng.integers(3)))
+    pair.check(normal(shape, seed), normal(shape, seed + 1), tolerance=2e-5)
+    assert route_of(pair.fused) == "native"
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_same_bits_on_any_thread_count(axis):
+    x, before, results = normal((8, 24, 50, 70)), LIBRARY.threads, []
+    x[..., 0] *= 1e-39  # denormals
+    try:
+        for threads in (1, 2, 7, 7):
+            LIBRARY.set_threads(threads)
+            layer = NormPair(x.shape, "relu", axis=axis).fused
+            results.append(forward_backward(layer, [x], training=True))
+    finally:
+        LIBRARY.set_threads(before)
+    for result in results[1:]:
+        assert_close(result, results[0], 0)
+
+
+def test_concurrent_ops():
+    x = tf.constant(normal((4096, 64)))
+    expected = OPS.fast_norm_moments(x, axis=1)
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        for result in pool.map(lambda _: OPS.fast_norm_moments(x, axis=1), range(100)):
+            assert_close(result, expected, 0)
+
+
+def test_earlier_reads_and_inputs_are_unchanged():
+    pair, x = NormPair((8, 4), "relu"), tf.constant(normal((8, 4)))
+    earlier = pair.fused.moving_mean.value.read_value()
+    expected = earlier.numpy().copy()
+    forward_backward(pair.fused, [x], training=True)
+    assert_close([earlier, x], [expected, normal((8, 4))], 0)
+    assert (pair.fused.moving_mean.numpy() != expected).all()
+
+
+X, C, WRONG = tf.ones((2, 3)), tf.ones(3), tf.ones(4)
+
+
+def apply(vectors=(C,) * 4, residual=(), **changes):
+    return OPS.fast_norm_apply(X, *vectors, list(residual), **{"axis": 1, **ATTRIBUTES, **changes})
+
+
+def gradient(dy=X, saved=()):
+    return OPS.fast_norm_apply_grad(
+        X, C, C, C, C, dy, list(saved), axis=1, saved_output=False, **ATTRIBUTES
+    )
+
+
+def moving(mean):
+    variance = tf.Variable(C)
+    return OPS.fast_norm_moving_moments(mean.handle, variance.handle, X, axis=1, keep=1, rate=0)
+
+
+def never_assigned():
+    handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[3], shared_name="never_assigned")
+    return moving(types.SimpleNamespace(handle=handle))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: apply((WRONG, C, C, C)), r"`mean`.*\(3,\).*\(4,\)"),
+        (lambda: apply((C, C, C, X)), r"`beta`.*\(3,\).*\(2, 3\)"),
+        (lambda: apply(residual=[tf.ones((3, 2))]), r"`residual`.*\(2, 3\).*\(3, 2\)"),
+        (lambda: apply(residual=[X, X]), "at most one"),
+        (lambda: apply(axis=2), r"Axis 2.*\(2, 3\)"),
+        (lambda: apply(activation="tanh"), "tanh"),
+        (lambda: gradient(dy=C), r"`dy`.*\(2, 3\).*\(3,\)"),
+        (lambda: gradient(saved=[C]), r"`saved`.*\(2, 3\).*\(3,\)"),
+        (lambda: OPS.fast_norm_moments(1.0, axis=0), r"Axis 0.*\(\)"),
+        (lambda: moving(tf.Variable(WRONG)), r"`moving_mean`.*\(3,\).*\(4,\)"),
+        (lambda: moving(tf.Variable([1, 2, 3])), "float32"),
+        (never_assigned, "variable"),
+    ],
+)
+def test_bad_operands(call, message):
+    with pytest.raises(tf.errors.OpError, match=message):
+        call()
+
+
+def test_our_prototypes_match_the_installed_headers():
+    source = """
+        #include "tensorflow/c/kernels_experimental.h"
+        #include "tensorflow/c/ops.h"
+        #define FASTNORM_HAVE_TF_HEADERS
+        #include "bindings/tf_api.h"
+        namespace tf = fastnorm::tf;
+        static_assert(tf::kFloat == TF_FLOAT && tf::kHalf == TF_HALF);
+        static_assert(tf::kBFloat16 == TF_BFLOAT16 && tf::kOk == TF_OK);
+        static_assert(tf::kInvalidArgument == TF_INVALID_ARGUMENT && tf::kInternal == TF_INTERNAL);
+        static_assert(tf::kResourceExhausted == TF_RESOURCE_EXHAUSTED);
+        static_assert(tf::kFailedPrecondition == TF_FAILED_PRECONDITION);
+    """
+    ours = Path(__file__).parents[2] / "keras_fastnorm" / "csrc"
+    command = [os.getenv("CXX", "c++"), "-std=c++17", "-fsyntax-only", "-xc++", "-", f"-I{ours}"]
+    command += ["-isystem", tf.sysconfig.get_include()]
+    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_threads_follow_tensorflows_setting():
+    script = """
+        import tensorflow as tf
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        from keras_fastnorm.ops import library
+        print(library.require().threads)
+    """
+    assert run_python(script).strip() == "1"
+
+
+def test_without_the_library_it_falls_back_and_says_so_once(monkeypatch):
+    monkeypatch.setattr(library, "_outcome", None)
+    monkeypatch.setattr(library, "_FILE", "absent.so")
+    monkeypatch.setattr(notices, "_warned", set())
+    pair = NormPair((8, 4), "relu")
+    with pytest.warns(UserWarning, match="compiled library is missing") as caught:
+        for _ in range(2):
+            pair.check(normal((8, 4)))
+    assert len(caught) == 1
+    assert norm_call.last_route[pair.fused] == ("framework", "the compiled library is missing")
+    monkeypatch.setenv("KERAS_FASTNORM_ROUTE", "native")
+    with pytest.raises(RuntimeError, match="compiled library is missing"):
+        pair.call_fused(normal((8, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_more_than_two_billion_elements(axis):
+    """Needs 14 GiB. Only the last sample is not zero, and it lies past index 2^31."""
+    samples, rest = 2049, (1024, 1024)
+    last = tf.ones((1, *rest), tf.bfloat16)
+    x = tf.concat([tf.zeros((samples - 1, *rest), tf.bfloat16), last], 0)
+    layer = NormPair((None, *rest), axis=axis, momentum=0, dtype="mixed_bfloat16").fused
+    with tf.GradientTape() as tape:
+        y = layer(x, training=True)
+    dgamma, dbeta = tape.gradient(y, layer.trainable_weights, output_gradients=x)
+    mean = 1 / samples
+    unit = (1 - mean) / np.sqrt(mean * (1 - mean) + layer.epsilon)
+    assert_close(layer.moving_mean * samples, np.ones(1024))
+    assert_close([dgamma, dbeta], [np.full(1024, 1024 * unit), np.full(1024, 1024.0)])
+    row = y[-1, -1] if axis == -1 else y[-1, :, -1]
+    assert_close(keras.ops.cast(row, "float32"), layer.gamma * unit + layer.beta, 2.0**-8)

@@ -1,0 +1,34 @@
+"""Helpers for the tests of the TensorFlow backend."""
+
+import collections
+import functools
+
+import tensorflow as tf
+
+
+def count_ops(graph_def):
+    """How often each op occurs, in the graph and in the functions it holds."""
+    functions = graph_def.library.function
+    nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
+    return collections.Counter(node.op for node in nodes)
+
+
+def traced_ops(function, *specs):
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    return count_ops(traced.graph.as_graph_def())
+
+
+def native(ops):
+    return {op for op in ops if op.startswith("FastNorm")}
+
+
+@functools.cache
+def two_replicas():
+    """One for all tests: a second strategy would reuse the first one's collective keys."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def per_replica(strategy, values):
+    return strategy.experimental_distribute_values_from_function(
+        lambda context: tf.nest.map_structure(tf.constant, values[context.replica_id_in_sync_group])
+    )
