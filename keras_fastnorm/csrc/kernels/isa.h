@@ -40,7 +40,7 @@ struct NormKernels {
   void (*moments)(const NormOperands&, const Tile&, Sums);
   // out = activation(z).
   void (*forward)(const NormOperands&, const Tile&);
-  // Sums of g and g * d; out = g, if it is set.
+  // Sums of g and g * d; out = g, if `residual` or `y` is set.
   void (*backward_sums)(const NormOperands&, const Tile&, Sums);
   // out = g * scale + d * dx_slope + dx_offset.
   void (*backward_input)(const NormOperands&, const Tile&);
