@@ -1,8 +1,20 @@
 """Fused batch normalization and optimizer steps for Keras 3: the same results, faster."""
 
 from keras_fastnorm.callbacks import FastNormCallback
+from keras_fastnorm.conversion.convert import convert, revert
+from keras_fastnorm.conversion.report import report
+from keras_fastnorm.conversion.to_stock import to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
 from keras_fastnorm.runtime import setup
 
-__all__ = ["FastNormCallback", "FusedBatchNormalization", "FusedOptimizer", "setup"]
+__all__ = [
+    "FastNormCallback",
+    "FusedBatchNormalization",
+    "FusedOptimizer",
+    "convert",
+    "report",
+    "revert",
+    "setup",
+    "to_stock",
+]

@@ -1,14 +1,19 @@
 """The one line that a user adds to `fit`."""
 
-import keras
+import collections
 
-from keras_fastnorm import model_optimizer, notices, optimizers, precision, runtime
+import keras
+from keras.layers import BatchNormalization
+
+from keras_fastnorm import model_optimizer, notices, patches, precision, runtime
 from keras_fastnorm.compat import keras_api
+from keras_fastnorm.conversion.convert import convert
+from keras_fastnorm.conversion.report import describe_optimizer, report
 from keras_fastnorm.ops import cudnn
 
 
 class FastNormCallback(keras.callbacks.Callback):
-    """Speeds up the model being fitted, which is already built and compiled.
+    """Speeds up the model being fitted: its norms, its optimizer and its precision.
 
     Its changes stay after `fit`. It never changes the global dtype policy or `jit_compile`.
 
@@ -18,6 +23,7 @@ class FastNormCallback(keras.callbacks.Callback):
             layer stay float32. Loss scaling is added for float16.
         persistent: As for `setup`.
         conv_workspace_mb: As for `setup`.
+        convert: Whether to apply `convert` to the model.
         fuse_optimizer: Whether to apply `FusedOptimizer` to the model's optimizer.
 
     Example:
@@ -30,25 +36,34 @@ class FastNormCallback(keras.callbacks.Callback):
         persistent: bool = True,
         conv_workspace_mb: int | None = None,
         *,
+        convert: bool = True,
         fuse_optimizer: bool = True,
     ) -> None:
         super().__init__()
         runtime.check_arguments(precision, persistent, conv_workspace_mb)
+        runtime.check_flag("convert", convert)
         runtime.check_flag("fuse_optimizer", fuse_optimizer)
         self._precision = precision
         self._persistent = persistent
         self._conv_workspace_mb = conv_workspace_mb
+        self._convert = convert
         self._fuse_optimizer = fuse_optimizer
 
     def set_model(self, model: keras.Model) -> None:
         # Not in on_train_begin: by then the step is made, and BackupAndRestore may have loaded.
         super().set_model(model)
-        notes: list[str] = []
+        notes = runtime.configure_cudnn(self._persistent, self._conv_workspace_mb)
+        if self._convert:
+            convert(model)
+        built = model.built
+        # On TensorFlow, a model with no Input is built in its first step.
+        patches.when_built(model, "callback", lambda: self._apply(model, notes, built))
+
+    def _apply(self, model: keras.Model, notes: list[str], may_be_traced: bool) -> None:
         changed = self._set_precision(model, notes)
-        notes += runtime.configure_cudnn(self._persistent, self._conv_workspace_mb)
         if self._fuse_optimizer and model_optimizer.optimizer_of(model) is not None:
             changed |= model_optimizer.fuse(model)
-        if changed:
+        if changed and may_be_traced:
             keras_api.forget_traces(model)
         notices.announce(" ".join([_summary(model), *notes]))
 
@@ -94,9 +109,14 @@ def _summary(model: keras.Model) -> str:
     optimizer = model_optimizer.optimizer_of(model)
     if optimizer is not None and model_optimizer.is_scaled(optimizer):
         parts[0] += " with loss scaling"
-    if optimizer is not None and optimizers.is_fused(optimizer):
-        route = optimizers.route_of(optimizer)
-        parts.append(f"optimizer {route.name}" + f" ({route.reason})" * bool(route.reason))
+    norms = [x for x in keras_api.all_layers(model) if isinstance(x, BatchNormalization)]
+    if norms:
+        names = {layer.name for layer in norms}
+        routes = collections.Counter(row.route for row in report(model) if row.layer in names)
+        parts.append("norms " + ", ".join(f"{count} {name}" for name, count in routes.items()))
+    if optimizer is not None:
+        xla = keras_api.steps_are_compiled(model)
+        parts.append(f"optimizer {describe_optimizer(optimizer, xla)}")
     if cudnn.persistent():
         effect = "no effect under XLA" if model.jit_compile else "GPUs only"
         parts.append(f"persistent mode on ({effect})")

@@ -1,5 +1,6 @@
 """The fused layer."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,9 @@ from keras_fastnorm import norm_call
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops import activations
 from keras_fastnorm.ops.norm_spec import read
+
+# For `report`. Kept off the layers, where Keras would track it.
+given_residual: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
 
 
 @keras.saving.register_keras_serializable("keras_fastnorm", name="FusedBatchNormalization")
@@ -54,6 +58,8 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         _check_residual(inputs, residual)
         outputs = super().__call__(inputs, *args, **kwargs)
         if residual is not None:
+            if not keras_api.in_torch_compile():
+                given_residual.add(self)
             # The mask that an Add would give. `compute_mask` never sees the residual's.
             masks = keras_api.get_mask(outputs), keras_api.get_mask(residual)
             both = all(mask is not None for mask in masks)

@@ -67,17 +67,18 @@ def fuse(model: keras.Model) -> bool:
     return bool(fresh)
 
 
-def restore(model: keras.Model) -> None:
-    """Undoes `fuse` and `add_loss_scaling`, and leaves what the user did."""
+def restore(model: keras.Layer) -> bool:
+    """Undoes `fuse` and `add_loss_scaling`, but not what the user did. True if there was any."""
     optimizer = optimizer_of(model)
     if optimizer is None:
-        return
-    for part in _parts(optimizer):
-        if part in _fused_here:
-            _fused_here.discard(part)
-            optimizers.unfuse(part)
+        return False
+    ours = [part for part in _parts(optimizer) if part in _fused_here]
+    for part in ours:
+        _fused_here.discard(part)
+        optimizers.unfuse(part)
     if optimizer in _added_scalers:
         keras_api.set_compiled_optimizer(model, optimizer.inner_optimizer)
+    return bool(ours) or optimizer in _added_scalers
 
 
 def _parts(optimizer: keras.Optimizer) -> list[keras.Optimizer]:

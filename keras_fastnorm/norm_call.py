@@ -6,12 +6,13 @@ from typing import Any
 import keras
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.ops import moving, norm, norm_portable
+from keras_fastnorm.ops import moving, norm, norm_portable, routes
 from keras_fastnorm.ops.norm_spec import Finish, Norm, read
 from keras_fastnorm.ops.routes import Route
 
 # Kept off the layers, where Keras would track and save it.
 last_route: weakref.WeakKeyDictionary[keras.Layer, Route] = weakref.WeakKeyDictionary()
+_RENORM = Route("portable", "renorm")
 
 
 def start(
@@ -41,14 +42,25 @@ def start(
         synchronized=layer.synchronized,
     )
     if spec.batch_statistics and getattr(layer, "renorm", False):
-        route = Route("portable", "renorm")
+        route = _RENORM
         finish = _start_renorm(layer, spec)
     else:
         route = norm.choose_route(spec)
         finish = norm.start(spec, route)
-    if not keras_api.in_symbolic_scope():  # shape inference runs nothing
+    if not keras_api.in_torch_compile() and not keras_api.in_symbolic_scope():
         last_route[layer] = route
     return finish, route
+
+
+def route_of(layer: keras.layers.BatchNormalization) -> Route:
+    """The route of a layer's last call, or the one that a training step would take."""
+    if layer in last_route:
+        return last_route[layer]
+    if layer.trainable and getattr(layer, "renorm", False):
+        return _RENORM
+    if layer.compute_dtype not in norm.KERNEL_DTYPES:
+        return Route("portable", f"no kernel for {layer.compute_dtype}")
+    return routes.choose()
 
 
 def _start_renorm(layer: keras.layers.BatchNormalization, spec: Norm) -> Finish:

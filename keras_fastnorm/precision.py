@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.compat import keras_api
+from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.layers import FusedBatchNormalization
 
 
@@ -88,11 +88,12 @@ def switch(model: keras.Model, policy: str) -> bool:
     return bool(before)
 
 
-def restore(model: keras.Model) -> None:
-    """Undoes every `switch`."""
-    for layer in keras_api.all_layers(model):
-        if layer in _original:
-            layer.dtype_policy = _original.pop(layer)
+def restore(model: keras.Layer) -> bool:
+    """Undoes every `switch`, and returns whether there was one."""
+    switched = [layer for layer in keras_api.all_layers(model) if layer in _original]
+    for layer in switched:
+        layer.dtype_policy = _original.pop(layer)
+    return bool(switched)
 
 
 class UnsafeSwitch(Exception):
@@ -100,7 +101,7 @@ class UnsafeSwitch(Exception):
 
 
 def _is_subclassed_model(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.Model) and keras_api.graph_of(layer) is None
+    return isinstance(layer, keras.Model) and graph_api.graph_of(layer) is None
 
 
 def _safe_layers(model: keras.Model) -> list[keras.Layer]:
@@ -122,7 +123,7 @@ def _visit(layer: Any, entered: bool, last: bool, verdicts: dict[keras.Layer, bo
         verdicts: Gains the layer. A shared one must be safe in all its calls.
     """
     if isinstance(layer, keras.Model):
-        graph = keras_api.graph_of(layer)
+        graph = graph_api.graph_of(layer)
         if graph is not None:
             return _visit_graph(graph, entered, last, verdicts)
         order = _call_order(layer)
@@ -138,7 +139,7 @@ def _visit(layer: Any, entered: bool, last: bool, verdicts: dict[keras.Layer, bo
 
 
 def _visit_graph(graph: Any, entered: bool, last: bool, verdicts: dict[keras.Layer, bool]) -> bool:
-    nodes = keras_api.nodes_of(graph)
+    nodes = graph_api.nodes_of(graph)
     final = {id(tensor) for tensor in graph.outputs} if last else set()
     for node in reversed(nodes):
         # An op has no policy, so its output is as narrow as its inputs.

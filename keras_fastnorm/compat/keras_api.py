@@ -1,17 +1,20 @@
 """Private names of Keras, checked on 3.12 to 3.16."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
 from keras.src import backend
 from keras.src.backend.common import masking, stateless_scope, symbolic_scope
-from keras.src.models import functional
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 HAS_RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__init__).parameters
+
+# Runs in each call of a layer, before `call`.
+BUILD_IF_NEEDED = "_maybe_build"
 
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
@@ -65,21 +68,25 @@ def in_symbolic_scope() -> bool:
     return bool(symbolic_scope.in_symbolic_scope())
 
 
-def graph_of(model: keras.Layer) -> keras.Function | None:
-    """The graph that a Functional or Sequential model runs, unless its class has its own `call`."""
-    if type(model).call is keras.Sequential.call:
-        return model._functional
-    return model if type(model).call is functional.Functional.call else None
+def in_torch_compile() -> bool:
+    torch = sys.modules.get("torch") if keras.backend.backend() == "torch" else None
+    return torch is not None and bool(torch.compiler.is_compiling())
 
 
-def nodes_of(graph: keras.Function) -> list[Any]:
-    """The calls in a graph, in the order that it runs them.
+def steps_are_compiled(model: keras.Layer) -> bool:
+    """Whether `fit` runs under XLA or `torch.compile`."""
+    return bool(getattr(model, "compiled", False) and model.jit_compile and not model.run_eagerly)
 
-    Each has `operation`, `input_tensors`, `outputs` and `arguments`.
-    """
-    by_depth = graph._nodes_by_depth
-    nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
-    return [node for node in nodes if node.operation and not node.is_input]
+
+def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
+    """As `all_layers`, with the layers of each model in its own order."""
+    found = [layer, *(x for child in children(layer) for x in layers_in_order(child))]
+    return list({id(x): x for x in found}.values())
+
+
+def set_own_trainable(layer: keras.Layer, value: bool) -> None:
+    """The public setter would change every layer inside it too."""
+    layer._trainable = value
 
 
 def children(layer: keras.Layer) -> list[keras.Layer]:

@@ -4,7 +4,7 @@ from keras_fastnorm.ops import norm_portable, routes
 from keras_fastnorm.ops.norm_spec import Finish, Norm, dtype_of
 from keras_fastnorm.ops.routes import Route
 
-_KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+KERNEL_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def choose_route(norm: Norm) -> Route:
@@ -12,7 +12,7 @@ def choose_route(norm: Norm) -> Route:
     if route.name == "portable":
         return route
     dtype = dtype_of(norm.x)
-    if dtype not in _KERNEL_DTYPES or dtype != norm.output_dtype:
+    if dtype not in KERNEL_DTYPES or dtype != norm.output_dtype:
         return Route("portable", f"no kernel from {dtype} to {norm.output_dtype}")
     if norm.batch_statistics and norm.mask is not None:
         return Route("portable", "a mask")

@@ -56,8 +56,12 @@ def start(norm: Norm) -> Finish:
     if reshaped:
         y = tf.reshape(y, shape)
 
-    def finish(residual: Any = None, activation: Activation = LINEAR) -> Any:
-        return activation(y if residual is None else _add(y, residual, norm.x))
+    def finish(
+        residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
+    ) -> Any:
+        if residual is None:
+            return activation(y)
+        return activation(y + residual if may_broadcast else _add(y, residual, norm.x))
 
     return finish
 

@@ -16,9 +16,16 @@ def start(norm: Norm) -> Finish:
     gamma, beta = norm.affine("float32")
     mean, variance = _batch_statistics(norm) if norm.batch_statistics else norm.moving("float32")
 
-    def finish(residual: Any = None, activation: Activation = LINEAR) -> Any:
+    def finish(
+        residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
+    ) -> Any:
+        x = norm.x
+        if may_broadcast:  # repeating x changes neither its statistics nor their gradient
+            shape = tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(residual))
+            x, residual = (tf.broadcast_to(operand, shape) for operand in (x, residual))
+            x.set_shape(norm.x.shape)
         return library.require().ops.fast_norm_apply(
-            norm.x,
+            x,
             mean,
             variance,
             gamma,

@@ -86,11 +86,14 @@ def batch_moments(norm: Norm) -> Moments:
 def finisher(norm: Norm, normalized: Any) -> Finish:
     y = read(normalized, norm.output_dtype)
 
-    def finish(residual: Any = None, activation: Activation = LINEAR) -> Any:
+    def finish(
+        residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
+    ) -> Any:
         if residual is None:
             return activation(y)
         # An inference graph may be exported, and should hold no more than stock's would.
-        if norm.called_for_training and keras.backend.backend() == "tensorflow":
+        strict = norm.called_for_training and not may_broadcast
+        if strict and keras.backend.backend() == "tensorflow":
             from keras_fastnorm.ops import tf_context
 
             return activation(tf_context.add_same_shape(y, residual))

@@ -49,8 +49,14 @@ class Norm:
 
 
 class Finish(Protocol):
-    def __call__(self, residual: Any = None, activation: Activation = LINEAR) -> Any:
-        """`activation(norm(x) + residual)`. The residual has x's shape and the output's dtype."""
+    def __call__(
+        self, residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
+    ) -> Any:
+        """`activation(norm(x) + residual)`.
+
+        The residual has the output's dtype and x's shape; with `may_broadcast`, sizes that are
+        unknown while tracing may differ.
+        """
 
 
 def dtype_of(tensor: Any) -> str:

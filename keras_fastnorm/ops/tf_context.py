@@ -28,6 +28,10 @@ def needs_plain_ops(training: bool) -> str:
     return ""
 
 
+def in_this_trace(tensor: Any) -> bool:
+    return tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
+
+
 def _in_keras_step_of_strategy() -> bool:
     # Replicas are traced on threads of their own, whose stacks don't show who started them.
     # Nobody exports from there.
