@@ -1,5 +1,6 @@
 """Fused batch normalization and optimizer steps for Keras 3: the same results, faster."""
 
+from keras_fastnorm.batch_size import find_batch_size
 from keras_fastnorm.callbacks import FastNormCallback
 from keras_fastnorm.conversion.convert import convert, revert
 from keras_fastnorm.conversion.report import report
@@ -13,6 +14,7 @@ __all__ = [
     "FusedBatchNormalization",
     "FusedOptimizer",
     "convert",
+    "find_batch_size",
     "report",
     "revert",
     "setup",

@@ -1,0 +1,101 @@
+"""How much memory this process holds, and how much more it may take. All figures are in MiB."""
+
+import contextlib
+import ctypes
+import gc
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+MB = 2**20
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+_SAMPLE_SECONDS = 0.002
+
+
+def peak_mb() -> float:
+    """The most resident memory that this process has held."""
+    # Not getrusage where there is a choice: on Linux it starts from the parent's peak.
+    if kilobytes := _field(_PROC / "self/status", "VmHWM"):
+        return kilobytes / 1024
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / MB if sys.platform == "darwin" else peak / 1024
+
+
+def resident_mb() -> float:
+    """The resident memory now, or its peak on a system that tells only that."""
+    kilobytes = _field(_PROC / "self/status", "VmRSS")
+    return kilobytes / 1024 if kilobytes else peak_mb()
+
+
+def available_mb() -> float:
+    """What the machine and every enclosing cgroup have left; infinite where that is unknown."""
+    free = _field(_PROC / "meminfo", "MemAvailable")
+    return min([math.inf if free is None else free / 1024, *_cgroup_headrooms()])
+
+
+def peak_during(work: Callable[[], object]) -> float:
+    """The most resident memory held while `work` runs."""
+    earlier_peak, highest = peak_mb(), resident_mb()
+    done = threading.Event()
+
+    # The kernel's mark is exact but blind below an earlier peak, and isn't ours to reset.
+    def sample() -> None:
+        nonlocal highest
+        while not done.wait(_SAMPLE_SECONDS):
+            highest = max(highest, resident_mb())
+
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
+    try:
+        work()
+    finally:
+        done.set()
+        sampler.join()
+    peak = peak_mb()
+    return peak if peak > earlier_peak else max(highest, resident_mb())
+
+
+def release() -> None:
+    """Hands freed memory back to the system, so that it isn't counted in the next measurement."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _cgroup_headrooms() -> Iterator[float]:
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # version 2
+            root, limits = _CGROUPS, ["memory.max", "memory.high"]
+            usage, cache = "memory.current", "inactive_file"
+        elif "memory" in controllers.split(","):
+            root, limits = _CGROUPS / "memory", ["memory.limit_in_bytes"]
+            usage, cache = "memory.usage_in_bytes", "total_inactive_file"
+        else:
+            continue
+        # A parent's limit binds too, and a container may see its own group as the root.
+        group = Path(path.lstrip("/"))
+        for folder in (root / part for part in (group, *group.parents)):
+            for name in limits:
+                with contextlib.suppress(ValueError):  # no such file, or "max"
+                    room = int(_read(folder / name)) - int(_read(folder / usage))
+                    yield max(0, room + (_field(folder / "memory.stat", cache) or 0)) / MB
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _field(path: Path, name: str) -> int | None:
+    """The number after `name` in a file of one figure a line."""
+    rows = (line.replace(":", " ").split() for line in _read(path).splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == [name]), None)
