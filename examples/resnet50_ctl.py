@@ -1,6 +1,6 @@
 """Trains ResNet-50 with a custom training loop.
 
-python examples/resnet50_ctl.py [--data_dir=DIR] [--nofastnorm] [flags]
+python examples/resnet50_ctl.py [--data_dir=DIR] [--model_dir=DIR] [--nofastnorm] [flags]
 """
 
 from __future__ import annotations
@@ -10,52 +10,79 @@ from typing import TYPE_CHECKING
 from resnet50 import cli
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
     from resnet50.run import Run
 
 
-def train(run: Run) -> float | None:
+def train(run: Run) -> tuple[float, float] | None:
     # Imported late: cli.main checks the flags and sets TensorFlow's environment first.
     import keras
     import tensorflow as tf
 
     # The run called keras_fastnorm.setup() before it built the model. That set the precision and
     # cuDNN's persistent mode, which is on by default and affects only GPUs.
-    model, optimizer, options = run.model, run.optimizer, run.options
+    model, optimizer, options, supervisor = run.model, run.optimizer, run.options, run.supervisor
     if options.fastnorm:
         import keras_fastnorm as fastnorm
 
         optimizer = fastnorm.FusedOptimizer(optimizer)
-    variables = model.trainable_variables
-    optimizer.build(variables)
-    cross_entropy = keras.losses.SparseCategoricalCrossentropy()
-    is_right = keras.metrics.sparse_categorical_accuracy
+    strategy, variables = run.strategy, model.trainable_variables
 
-    def train_step(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def hits(labels: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
+        top1 = keras.metrics.sparse_categorical_accuracy(labels, probabilities)
+        top5 = keras.metrics.sparse_top_k_categorical_accuracy(labels, probabilities, 5)
+        return tf.stack([top1, top5])
+
+    def train_step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """This replica's share of the batch's loss, top-1 and top-5."""
         with tf.GradientTape() as tape:
             probabilities = model(images, training=True)
-            loss = cross_entropy(labels, probabilities) + tf.add_n(model.losses)
-            scaled_loss = optimizer.scale_loss(loss)
+            loss = tf.reduce_mean(run.cross_entropy(labels, probabilities))
+            loss = tf.add_n([loss, *model.losses])
+            # The optimizer sums the replicas' gradients.
+            scaled_loss = optimizer.scale_loss(loss / strategy.num_replicas_in_sync)
         optimizer.apply(tape.gradient(scaled_loss, variables), variables)
-        return loss, tf.reduce_mean(is_right(labels, probabilities))
+        means = tf.concat([[loss], tf.reduce_mean(hits(labels, probabilities), 1)], 0)
+        return means / strategy.num_replicas_in_sync
 
-    def test_step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        return is_right(labels, model(images, training=False))
+    def test_step(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        """This replica's counts of images, top-1 hits and top-5 hits."""
+        right = hits(labels, model(images, training=False))
+        return tf.reduce_sum(tf.concat([[weights], right * weights], 0), 1)
 
-    if not options.run_eagerly:
-        train_step = tf.function(train_step, jit_compile=options.enable_xla)
-        test_step = tf.function(test_step, jit_compile=options.enable_xla, reduce_retracing=True)
+    def graph(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        return function if options.run_eagerly else tf.function(function, autograph=False)
 
-    with run.progress:
-        for images, labels in run.data.train_batches().take(run.total_steps):
-            loss, accuracy = train_step(images, labels)
-            run.progress.record(float(loss), float(accuracy))
+    def on_all_replicas(step: Callable[..., tf.Tensor]) -> Callable[[Iterator], tf.Tensor]:
+        if options.enable_xla:
+            step = tf.function(step, jit_compile=True, autograph=False)
+        return graph(lambda data: strategy.reduce("SUM", strategy.run(step, next(data)), axis=None))
+
+    train_once = on_all_replicas(train_step)
+
+    @graph
+    def train_loop(data: Iterator, steps: tf.Tensor) -> tf.Tensor:
+        if options.steps_per_loop == 1:
+            return train_once(data)
+        _, totals = tf.while_loop(
+            lambda done, _: done < steps,
+            lambda done, totals: (done + 1, totals + train_once(data)),
+            (0, tf.zeros(3)),
+            parallel_iterations=1,
+        )
+        return totals / tf.cast(steps, tf.float32)
+
+    with supervisor.watching():
+        batches = iter(run.train_batches())
+        while steps := supervisor.next_loop:
+            supervisor.after_loop(*train_loop(batches, tf.constant(steps)).numpy().tolist())
 
     if options.skip_eval:
         return None
-    top1 = keras.metrics.Mean()
-    for images, labels in run.data.validation_batches():
-        top1.update_state(test_step(images, labels))
-    return float(top1.result())
+    test_once, batches = on_all_replicas(test_step), iter(run.validation_batches())
+    images, top1, top5 = tf.add_n([test_once(batches) for _ in range(run.data.validation_steps)])
+    return float(top1 / images), float(top5 / images)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Trains ResNet-50 with compile and fit.
 
-python examples/resnet50_fit.py [--data_dir=DIR] [--nofastnorm] [flags]
+python examples/resnet50_fit.py [--data_dir=DIR] [--model_dir=DIR] [--nofastnorm] [flags]
 """
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from resnet50 import cli
@@ -13,18 +14,18 @@ if TYPE_CHECKING:
     from resnet50.run import Run
 
 
-def train(run: Run) -> float | None:
+def train(run: Run) -> tuple[float, float] | None:
     # Imported late: cli.main checks the flags and sets TensorFlow's environment first.
     import keras
 
-    model, optimizer, options = run.model, run.optimizer, run.options
+    model, optimizer, options, supervisor = run.model, run.optimizer, run.options, run.supervisor
 
-    def after_step(_: int, logs: dict[str, float]) -> None:
-        run.progress.record(float(logs["loss"]), float(logs["top1"]))
+    def after_loop(_: int, logs: dict[str, float]) -> None:
+        supervisor.after_loop(float(logs["loss"]), float(logs["top1"]), float(logs["top5"]))
         # Otherwise Keras would report means since the start of the run.
         model.reset_metrics()
 
-    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_step)]
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_loop)]
     if options.fastnorm:
         import keras_fastnorm as fastnorm
 
@@ -34,27 +35,37 @@ def train(run: Run) -> float | None:
             fastnorm.FastNormCallback(precision=run.precision, persistent=options.persistent)
         )
 
-    model.compile(
-        optimizer,
-        loss="sparse_categorical_crossentropy",
-        metrics=[keras.metrics.SparseCategoricalAccuracy(name="top1")],
-        jit_compile=options.enable_xla,
-        run_eagerly=options.run_eagerly,
-        auto_scale_loss=False,  # The optimizer already scales as --loss_scale says.
-    )
-    with run.progress:
-        # The batches never end, so the whole run is one Keras epoch.
-        model.fit(
-            run.data.train_batches(),
-            steps_per_epoch=run.total_steps,
-            callbacks=callbacks,
-            shuffle=False,
-            verbose=0,
+    with run.strategy.scope():
+        model.compile(
+            optimizer,
+            loss=run.cross_entropy,
+            weighted_metrics=[
+                keras.metrics.SparseCategoricalAccuracy(name="top1"),
+                keras.metrics.SparseTopKCategoricalAccuracy(5, name="top5"),
+            ],
+            jit_compile=options.enable_xla,
+            run_eagerly=options.run_eagerly,
+            auto_scale_loss=False,  # The optimizer already scales as --loss_scale says.
         )
+    if options.steps_per_loop > 1:
+        model.loop_steps(lambda: supervisor.next_loop)
+    if loops := math.ceil((run.total_steps - run.first_step) / options.steps_per_loop):
+        with supervisor.watching():
+            # The batches never end, so the whole run is one Keras epoch.
+            model.fit(
+                run.train_batches(),
+                steps_per_epoch=loops,
+                callbacks=callbacks,
+                shuffle=False,
+                verbose=0,
+            )
 
     if options.skip_eval:
         return None
-    return float(model.evaluate(run.data.validation_batches(), verbose=0, return_dict=True)["top1"])
+    logs = model.evaluate(
+        run.validation_batches(), steps=run.data.validation_steps, verbose=0, return_dict=True
+    )
+    return float(logs["top1"]), float(logs["top5"])
 
 
 if __name__ == "__main__":

@@ -4,24 +4,30 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import fmean
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 
 from resnet50.messages import RunError
 
-# The first step traces the graph; the second still fills oneDNN's and the allocator's caches.
-_WARMUP_STEPS = 2
+# The first loop traces the graph; the second still fills oneDNN's and the allocator's caches.
+_WARMUP_LOOPS = 2
 
 
 class NonFiniteLossError(RunError):
     """Training has diverged."""
 
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f"{symptom}, so training stopped; try --dtype=fp32 or --loss_scale=dynamic"
+        )
+
 
 class Progress:
-    """Follows a training loop. Enter it around the loop, and call `record` after each step."""
+    """Follows a training loop. Enter it around the loop, and call `record` as steps finish."""
 
     def __init__(
         self,
@@ -29,18 +35,25 @@ class Progress:
         batch_size: int,
         log_steps: int,
         clock: Callable[[], float] = time.perf_counter,
+        *,
+        first_step: int = 0,
+        steps_per_loop: int = 1,
     ) -> None:
-        self.steps = 0
+        self.steps = first_step
         self.images_per_second: float | None = None
-        # However short the run, one step is left to be timed.
-        self.warmup_steps = min(_WARMUP_STEPS, total_steps - 1)
+        # However short the run, one loop is left to be timed.
+        loops = -(-(total_steps - first_step) // steps_per_loop)
+        self.warmup_steps = max(0, min(_WARMUP_LOOPS, loops - 1)) * steps_per_loop
+        self._last_warmup_step = first_step + self.warmup_steps
+        self._steps_before = first_step
         self._total_steps = total_steps
         self._batch_size = batch_size
         self._log_steps = log_steps
         self._clock = clock
         self._timed_since = 0.0
-        self._losses: deque[float] = deque(maxlen=log_steps)
-        self._accuracies: deque[float] = deque(maxlen=log_steps)
+        self._recent: dict[str, deque[float]] = {
+            name: deque(maxlen=log_steps) for name in ("loss", "top1", "top5")
+        }
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
@@ -51,7 +64,7 @@ class Progress:
             # On a terminal warnings must pass above the bar; a redirected stderr keeps its own.
             redirect_stderr=sys.stderr.isatty(),
         )
-        self._task = self._bar.add_task("warming up", total=total_steps)
+        self._task = self._bar.add_task("warming up", total=total_steps, completed=first_step)
 
     def __enter__(self) -> None:
         self._bar.start()
@@ -63,27 +76,44 @@ class Progress:
     @property
     def loss(self) -> float:
         """The mean over the last `log_steps` steps."""
-        return fmean(self._losses)
+        return fmean(self._recent["loss"])
 
-    def record(self, loss: float, accuracy: float) -> None:
-        """Takes one step's own loss and top-1 accuracy, not running means."""
+    def figures(self) -> dict[str, float | None]:
+        means = {name: fmean(values) for name, values in self._recent.items()}
+        return {**means, "images_per_second": self.images_per_second}
+
+    def passed(self, interval: int) -> bool:
+        """Whether the steps last recorded reached or crossed a multiple of `interval`."""
+        return self.steps // interval > self._steps_before // interval
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed run needs in order to report, even if it has no step left."""
+        recent = {name: list(values) for name, values in self._recent.items()}
+        return {"recent": recent, "images_per_second": self.images_per_second}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.images_per_second = state["images_per_second"]
+        for name, values in state["recent"].items():
+            self._recent[name].extend(values)
+
+    def record(self, loss: float, top1: float, top5: float, steps: int = 1) -> None:
+        """Takes the means of the last `steps` steps alone, not running means."""
         now = self._clock()
-        self.steps += 1
-        self._losses.append(loss)
-        self._accuracies.append(accuracy)
+        self._steps_before = self.steps
+        self.steps += steps
+        for recent, value in zip(self._recent.values(), (loss, top1, top5), strict=True):
+            recent.extend([value] * steps)
         if not math.isfinite(loss):
-            raise NonFiniteLossError(
-                f"the loss is {loss} at step {self.steps}, so training stopped; "
-                "try --dtype=fp32 or --loss_scale=dynamic"
-            )
+            raise NonFiniteLossError(f"the loss is {loss} at step {self.steps}")
 
-        status = f"loss {self.loss:.3f}  top-1 {fmean(self._accuracies):.3f}"
-        if self.steps <= self.warmup_steps:
+        status = "loss {loss:.3f}  top-1 {top1:.3f}  top-5 {top5:.3f}".format_map(self.figures())
+        if self.steps <= self._last_warmup_step:
             self._timed_since = now
         else:
-            images = (self.steps - self.warmup_steps) * self._batch_size
+            images = (self.steps - self._last_warmup_step) * self._batch_size
             self.images_per_second = images / (now - self._timed_since)
             status += f"  {self.images_per_second:.1f} images/s"
         self._bar.update(self._task, completed=self.steps, description=status)
-        if self.steps % self._log_steps == 0:
-            self._bar.console.print(f"step {self.steps}/{self._total_steps}  {status}")
+        if self.passed(self._log_steps):
+            line = f"step {self.steps}/{self._total_steps}  {status}"
+            self._bar.console.print(line, soft_wrap=True)

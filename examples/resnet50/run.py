@@ -1,105 +1,156 @@
-"""Everything around a training loop: what it is given, and what is made of its result."""
+"""What a trainer is given: data, model and optimizer, set up and restored as the flags ask."""
 
-from collections.abc import Callable
+import json
+import zlib
 from pathlib import Path
 
 import keras
 import tensorflow as tf
 
-from resnet50 import recipe, summary
+from resnet50 import batch_size, checkpoints, export, recipe
 from resnet50.data import Source
 from resnet50.data.pipeline import Pipeline
-from resnet50.messages import RunError, warn
+from resnet50.distribution import Cluster
+from resnet50.messages import RunError
 from resnet50.model import build_resnet50
 from resnet50.options import Options
-from resnet50.progress import NonFiniteLossError, Progress
+from resnet50.supervisor import Supervisor
+from resnet50.training_model import TrainingModel
 
 
 class Run:
-    """Sets the process up, then holds a trainer's data, model, stock optimizer and progress."""
+    """Sets the process up, then holds a trainer's data, model, stock optimizer and supervisor."""
 
-    def __init__(self, options: Options, source: Source) -> None:
+    def __init__(self, options: Options, source: Source, cluster: Cluster, model_dir: Path) -> None:
         self.options = options
         self.source = source
+        self.cluster = cluster
+        self.strategy = cluster.strategy
+        self.model_dir = model_dir
+        self.checkpoint = checkpoints.latest(model_dir)
+        self.first_step = self.checkpoint.step if self.checkpoint else 0
+        if self.checkpoint is None:
+            export.check_absent(model_dir)
+
         self.image_size = options.image_size or source.default_image_size
-        self.data = Pipeline(source, self.image_size, options.batch_size, options.seed)
+        self.precision = _set_up(options, cluster.device)
+        self.loss_scale = options.loss_scale
+        if self.loss_scale is None and self.precision == "mixed_float16":
+            self.loss_scale = "dynamic"
+        self.batch_size = options.batch_size or self._automatic_batch_size()
         self.total_steps = recipe.count_steps(
             len(source.train.labels),
-            options.batch_size,
+            self.batch_size,
             options.train_epochs,
             options.train_steps,
             default_epochs=1 if source.layout == "synthetic" else recipe.FULL_EPOCHS,
         )
-        self.device = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
-        self.precision = _set_up(options, self.device)
-        self.loss_scale = options.loss_scale
-        if self.loss_scale is None and self.precision == "mixed_float16":
-            self.loss_scale = "dynamic"
+        self.configuration = self._configuration()
+        self._check()
+        self.data = Pipeline(source, self.image_size, self.batch_size, options.seed)
         self._announce()
 
         keras.utils.set_random_seed(options.seed)
-        self.model = build_resnet50(source.num_classes, self.image_size, fastnorm=options.fastnorm)
-        self.optimizer = recipe.build_optimizer(
-            options.batch_size, self.total_steps, self.loss_scale
+        with self.strategy.scope():
+            self.network = self._build_network()
+            self.model = TrainingModel(self.network, options)
+            self.optimizer = recipe.build_optimizer(
+                self.batch_size, self.total_steps, self.loss_scale, options.optimizer
+            )
+            self.optimizer.build(self.model.trainable_variables)
+        self.cross_entropy = recipe.cross_entropy(options.label_smoothing)
+        # The optimizer's variables include the loss scale and the count that the schedule reads.
+        self.variables = [*self.network.weights, *self.optimizer.variables]
+        if self.checkpoint:
+            self.checkpoint.restore(self.variables)
+        self.supervisor = Supervisor(self)
+
+    def train_batches(self) -> tf.distribute.DistributedDataset:
+        """Images and labels from `first_step` on, without end."""
+        return self.strategy.distribute_datasets_from_function(
+            lambda shard: self.data.train_batches(shard, self.first_step)
         )
-        self.progress = Progress(self.total_steps, options.batch_size, options.log_steps)
 
-    def execute(self, train: Callable[["Run"], float | None], model_dir: Path) -> None:
-        """Calls the trainer and writes summary.json, also for a run that diverged."""
-        try:
-            top1 = train(self)
-        except NonFiniteLossError:
-            summary.write(model_dir, self._summary("non-finite loss", top1=None))
-            raise
-        except tf.errors.ResourceExhaustedError as fault:
-            raise RunError("out of memory; lower --batch_size or --image_size") from fault
-        except tf.errors.OpError:
-            # tf.data wraps the pipeline's own error in a traceback; raise it again, bare.
-            self.data.check_readable()
-            raise
+    def validation_batches(self) -> tf.distribute.DistributedDataset:
+        """Images, labels and weights, for `data.validation_steps` steps."""
+        return self.strategy.distribute_datasets_from_function(self.data.validation_batches)
 
-        if self.data.skipped:
-            warn(f"unreadable images skipped: {self.data.skipped}")
-        if top1 is not None:
-            print(f"Validation top-1: {top1:.4f}")
-        print(f"Wrote {summary.write(model_dir, self._summary('completed', top1))}")
+    def _build_network(self) -> keras.Model:
+        return build_resnet50(
+            self.source.num_classes,
+            self.image_size,
+            fastnorm=self.options.fastnorm,
+            synchronized=self.options.sync_batchnorm,
+            data_format=self.options.data_format,
+        )
 
-    def _announce(self) -> None:
-        options = self.options
-        library = "keras_fastnorm" if options.fastnorm else "stock Keras"
-        print(f"Data: {self.source.describe()}")
-        print(f"Model: ResNet-50 at {self.image_size} px, {library}, {self.precision}", end="")
-        print(f" on the {self.device}")
-        print(f"Steps: {self.total_steps} of {options.batch_size} images", flush=True)
+    def _automatic_batch_size(self) -> int:
+        # Free memory varies from day to day; a resumed run's batches must not.
+        earlier = self.checkpoint.configuration["batch_size"] if self.checkpoint else 0
+        self._check_workers_agree(earlier)
+        if earlier:
+            return int(earlier)
+        images = len(self.source.train.labels)
+        return batch_size.search(
+            self._build_network, self.options, self.loss_scale, self.cluster, images
+        )
 
-    def _summary(self, status: str, top1: float | None) -> dict[str, object]:
+    def _configuration(self) -> dict[str, object]:
+        """What must stay the same for a run to resume."""
         return {
-            "status": status,
-            "steps": self.progress.steps,
-            "loss": self.progress.loss,
-            "top1": top1,
-            "images_per_second": self.progress.images_per_second,
-            "warmup_steps": self.progress.warmup_steps,
-            "peak_memory_mb": summary.peak_memory_mb(),
-            "skipped_images": self.data.skipped,
             "data": self.source.layout,
             "num_classes": self.source.num_classes,
+            "train_images": len(self.source.train.labels),
+            "data_checksum": self.source.train.checksum(),
             "image_size": self.image_size,
-            "batch_size": self.options.batch_size,
-            "device": self.device,
+            "batch_size": self.batch_size,
+            "total_steps": self.total_steps,
+            "optimizer": self.options.optimizer,
+            "label_smoothing": self.options.label_smoothing,
             "precision": self.precision,
             "loss_scale": self.loss_scale,
             "fastnorm": self.options.fastnorm,
-            "enable_xla": self.options.enable_xla,
-            "run_eagerly": self.options.run_eagerly,
+            "sync_batchnorm": self.options.sync_batchnorm,
+            "data_format": self.options.data_format,
             "seed": self.options.seed,
         }
+
+    def _check(self) -> None:
+        options, validation = self.options, self.source.validation
+        # Workers that differed in any of these would wait for each other for ever.
+        pace = [options.steps_per_loop, options.checkpoint_steps, options.num_packs]
+        evaluated = len(validation.labels) if validation else 0
+        self._check_workers_agree([self.configuration, pace, evaluated])
+        if self.checkpoint:
+            self.checkpoint.check_configuration(self.configuration)
+        if self.batch_size % self.cluster.replicas:
+            raise RunError(
+                f"a batch of {self.batch_size} does not divide among {self.cluster.replicas} "
+                "replicas; change --batch_size"
+            )
+
+    def _check_workers_agree(self, settings: object) -> None:
+        steps = self.cluster.gather(self.first_step)
+        if len(set(steps)) > 1:
+            raise RunError(
+                f"the workers would resume from different steps, {steps}; put --model_dir on a "
+                "file system that they share, or copy the chief's to the others"
+            )
+        if len(set(self.cluster.gather(zlib.crc32(json.dumps(settings).encode())))) > 1:
+            raise RunError("the workers differ in their flags, data or precision")
+
+    def _announce(self) -> None:
+        library = "keras_fastnorm" if self.options.fastnorm else "stock Keras"
+        print(f"Data: {self.source.describe()}")
+        print(f"Model: ResNet-50 at {self.image_size} px, {library}, {self.precision}", end="")
+        print(f" on {self.cluster.describe()}")
+        if self.checkpoint:
+            print(f"Resuming from {self.checkpoint.path}")
+        print(f"Steps: {self.total_steps} of {self.batch_size} images", flush=True)
 
 
 def _set_up(options: Options, device: str) -> str:
     """Sets Keras' global dtype policy, which the model is then built in, and returns its name."""
-    # The model and the pipeline are channels-last whatever the user's keras.json says.
-    keras.config.set_image_data_format("channels_last")
     if options.fastnorm:
         import keras_fastnorm
 

@@ -2,26 +2,12 @@
 
 import json
 import math
-import os
 import resource
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from resnet50.messages import RunError
-
-
-def prepare_folder(model_dir: Path | None) -> Path:
-    """Makes the folder and proves it writable, so that a run does not fail at its very end."""
-    if model_dir is None:
-        return Path(tempfile.mkdtemp(prefix="resnet50-"))
-    try:
-        model_dir.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=model_dir).close()
-    except OSError as fault:
-        raise RunError(f"cannot use --model_dir {model_dir}: {fault.strerror}") from fault
-    return model_dir
+from resnet50 import folder
 
 
 def write(model_dir: Path, fields: Mapping[str, object]) -> Path:
@@ -31,17 +17,8 @@ def write(model_dir: Path, fields: Mapping[str, object]) -> Path:
         for name, value in fields.items()
     }
     path = model_dir / "summary.json"
-    draft = model_dir / f".summary.{os.getpid()}.tmp"
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(strict, indent=2, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as fault:
-        raise RunError(f"cannot write {path}: {fault.strerror}") from fault
-    finally:
-        draft.unlink(missing_ok=True)
+    with folder.replacing(path) as draft:
+        draft.write_text(json.dumps(strict, indent=2, allow_nan=False) + "\n", encoding="utf-8")
     return path
 
 

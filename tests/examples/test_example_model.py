@@ -65,13 +65,34 @@ def test_both_variants_are_the_same_network(stock):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_the_small_map_forms_equal_a_same_convolution(size, stride):
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_the_small_map_forms_equal_a_same_convolution(size, stride, data_format):
+    there, back = ((1, 2, 3),) * 2 if data_format == "channels_last" else ((3, 1, 2), (2, 3, 1))
     inputs = keras.Input((size, size, 4))
-    model = keras.Model(inputs, conv3x3(inputs, 5, stride, "conv"))
+    outputs = conv3x3(layers.Permute(there)(inputs), 5, stride, "conv", data_format)
+    model = keras.Model(inputs, layers.Permute(back)(outputs))
     x = np.random.default_rng(0).normal(size=(2, size, size, 4)).astype("float32")
     (kernel,) = model.get_weights()
     expected = ops.conv(x, kernel.reshape(3, 3, 4, 5), stride, "same")
     np.testing.assert_allclose(model(x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_label_smoothing_spreads_its_share_over_all_classes(smoothing):
+    probabilities = np.array([[0.7, 0.2, 0.1], [0.25, 0.25, 0.5]], "float32")
+    targets = np.eye(3)[[0, 1]] * (1 - smoothing) + smoothing / 3
+    found = recipe.cross_entropy(smoothing)(ops.array([0, 1]), ops.array(probabilities))
+    np.testing.assert_allclose(found, -(targets * np.log(probabilities)).sum(1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop"])
+def test_only_adamw_decays_and_only_kernels(name):
+    optimizer = recipe.build_optimizer(256, 1, None, name)
+    weights = [keras.Variable([1.0], name=name) for name in ("kernel", "gamma", "beta", "bias")]
+    optimizer.apply([ops.zeros(1)] * 4, weights)
+    assert type(optimizer).__name__.lower() == name
+    kernel = 1 - 1e-3 * 0.05 if name == "adamw" else 1
+    assert [weight.numpy()[0] for weight in weights] == pytest.approx([kernel, 1, 1, 1])
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from PIL import Image
 from resnet50 import data
 from resnet50.data.decoding import UnreadableImageError, decode
 from resnet50.data.pipeline import Pipeline
+from resnet50.data.source import StoredImage
 from resnet50.messages import RunError
 
 MEANS = np.array([123.68, 116.78, 103.94])
@@ -109,10 +110,10 @@ def test_a_messy_folder_gives_a_clean_folders_batches(tmp_path):
         write_files(tmp_path / split, messy)
     batches = pipeline(tmp_path)
 
-    for images, labels in (first(batches.train_batches()), first(batches.validation_batches())):
+    for images, labels, *_ in (first(batches.train_batches()), first(batches.validation_batches())):
         np.testing.assert_allclose(images + MEANS, np.full((4, 8, 8, 3), ORANGE), atol=4)
         assert sorted(labels) == [0, 0, 1, 1]
-    assert batches.skipped == 0
+    assert not batches.unreadable().any()
 
 
 def test_bad_images_are_skipped_counted_and_named_once(tmp_path, capsys):
@@ -121,9 +122,11 @@ def test_bad_images_are_skipped_counted_and_named_once(tmp_path, capsys):
     (root / "train/dog/dangling.png").symlink_to("nowhere")
     batches = pipeline(root, batch_size=8)
 
-    assert sorted(first(batches.train_batches())[1]) == [0] * 4 + [1] * 4
-    assert first(batches.validation_batches())[1].tolist() == [0, 1]
-    assert batches.skipped == 3
+    images, _ = first(batches.train_batches())
+    np.testing.assert_allclose(images + MEANS, np.full((8, 8, 8, 3), ORANGE), atol=4)
+    _, labels, weights = first(batches.validation_batches())
+    assert labels[weights == 1].tolist() == [0, 1]
+    assert batches.unreadable().sum() == 3
     warnings = capsys.readouterr().err
     assert [warnings.count(name) for name in (*bad, "dangling.png")] == [1, 1, 1]
 
@@ -144,7 +147,7 @@ def test_images_that_vanish_end_the_endless_batches(tmp_path):
 
 
 def test_records_give_their_pixels_and_labels(tmp_path):
-    images, labels = first(pipeline(write_records(tmp_path)).validation_batches())
+    images, labels, _ = first(pipeline(write_records(tmp_path), batch_size=2).validation_batches())
     np.testing.assert_allclose(images + MEANS, np.full((2, 8, 8, 3), ORANGE), atol=4)
     assert labels.tolist() == [2, 0]
 
@@ -165,8 +168,79 @@ def test_crops_vary_and_follow_the_seed(tmp_path):
     assert len({image.tobytes() for image in one}) > 2
 
 
+@pytest.fixture
+def noisy(tmp_path):
+    """Seven training images of noise, one of them corrupt. Class k is red at level 100 k."""
+    random = np.random.default_rng(0)
+    files = {"train/0/corrupt.png": b"?"}
+    for split, count in (("train", 6), ("val", 3)):
+        for index in range(count):
+            pixels = random.integers(0, 256, (20, 30, 3), np.uint8)
+            pixels[..., 0] = 100 * (index % 3)
+            files[f"{split}/{index % 3}/{index}.png"] = png(pixels)
+    return write_files(tmp_path, files)
+
+
+def take(batches, count):
+    """Images and labels, each stacked over `count` steps."""
+    return [np.stack(part) for part in zip(*batches.take(count).as_numpy_iterator(), strict=True)]
+
+
+def test_a_resumed_stream_goes_on_where_it_stopped(noisy):
+    images, labels = take(pipeline(noisy).train_batches(), 6)
+    resumed, _ = take(pipeline(noisy).train_batches(first_step=3), 3)
+    np.testing.assert_array_equal(resumed, images[3:])
+    # The corrupt image's replacement comes with its own label.
+    np.testing.assert_allclose(images[:, :, 0, 0, 0] + MEANS[0], 100 * labels, atol=0.1)
+
+
+def test_each_epoch_holds_each_image_once_in_a_new_order(tmp_path):
+    root = write_idx(tmp_path, train=range(6))
+    _, epochs = take(pipeline(root, batch_size=6).train_batches(), 3)
+    assert np.sort(epochs).tolist() == [list(range(6))] * 3
+    assert len({epoch.tobytes() for epoch in epochs}) == 3
+
+
+def test_two_workers_share_out_one_workers_batches(noisy):
+    whole, _ = take(pipeline(noisy).train_batches(first_step=1), 3)
+    for rank in range(2):
+        shard = tf.distribute.InputContext(2, rank, 2)
+        own, _ = take(pipeline(noisy).train_batches(shard, first_step=1), 3)
+        np.testing.assert_array_equal(own, whole[:, rank::2])
+
+
+@pytest.mark.parametrize("layout", ["stored", "pixels"])
+@pytest.mark.parametrize("workers", [2, 4])
+def test_uneven_and_empty_validation_shards_take_equal_steps(noisy, layout, workers):
+    root = noisy if layout == "stored" else write_idx(noisy / "idx", test=(0, 1, 2))
+    batches = pipeline(root, batch_size=workers)
+    counted = []
+    for rank in range(workers):
+        shard = tf.distribute.InputContext(workers, rank, workers)
+        _, labels, weights = take(batches.validation_batches(shard), 99)
+        assert len(labels) == batches.validation_steps
+        counted += labels[weights == 1].tolist()
+    assert sorted(counted) == [0, 1, 2]
+
+
+def test_images_are_read_as_they_are_needed(tmp_path, monkeypatch):
+    root = write_records(tmp_path, train=(1, 2, 3) * 1000)
+    read, original = [], StoredImage.read
+    monkeypatch.setattr(StoredImage, "read", lambda image: read.append(image) or original(image))
+    first(pipeline(root).train_batches())
+    assert 4 <= len(read) < 300
+
+
+def test_an_oversized_image_is_skipped_and_named(tmp_path, capsys):
+    write_files(write_folders(tmp_path), {"train/cat/huge.png": oversized_images()["png"]})
+    batches = pipeline(tmp_path)
+    first(batches.train_batches())
+    assert batches.unreadable().sum() == 1
+    assert "huge.png: it declares 16000x15000 pixels" in capsys.readouterr().err
+
+
 def test_evaluation_sees_the_central_224_of_256(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (256, 300, 3), np.uint8)
     write_files(write_folders(tmp_path), {"val/cat/0.png": png(pixels)})
-    images, _ = first(pipeline(tmp_path, image_size=224).validation_batches())
+    images, *_ = first(pipeline(tmp_path, image_size=224).validation_batches())
     np.testing.assert_allclose(images[0] + MEANS, pixels[16:240, 38:262], atol=1e-3)

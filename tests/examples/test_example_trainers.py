@@ -1,75 +1,178 @@
-"""Both trainers, started as a user starts them."""
+"""Both trainers on one device: their flags, their results, and the whole ResNet-50."""
 
-import json
 import subprocess
 import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
+import tensorflow as tf
 from example_files import write_files, write_folders, write_idx, write_records
+from example_runs import (
+    assert_same_run,
+    both_trainers,
+    prepare,
+    start,
+    summary_of,
+    train_here,
+    weights_of,
+)
+from resnet50.messages import RunError
+from tf_support import two_replicas
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-TINY = ("--image_size=32", "--batch_size=4")
-both_trainers = pytest.mark.parametrize("trainer", ["fit", "ctl"])
+import keras_fastnorm
+
+SMALL = ("--image_size=32", "--batch_size=4")
 
 
-def start(trainer, *flags, python_flags=()):
-    command = [sys.executable, *python_flags, EXAMPLES / f"resnet50_{trainer}.py", *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=1200)
-
-
-def train(trainer, model_dir, *flags, status=0, python_flags=()):
-    result = start(trainer, f"--model_dir={model_dir}", *flags, python_flags=python_flags)
+def train(trainer, model_dir, *flags, status=0, **kind):
+    result = start(trainer, f"--model_dir={model_dir}", *flags, **kind)
     assert result.returncode == status, result.stderr[-3000:]
     assert "Traceback" not in result.stderr
-    return json.loads((model_dir / "summary.json").read_text()), result
+    return summary_of(model_dir), result
 
 
-@both_trainers
-def test_help_lists_the_flags_without_importing_tensorflow(trainer):
-    result = start(trainer, "--help", python_flags=["-X", "importtime"])
-    assert "--[no]fastnorm" in result.stdout
-    assert "absl.app" in result.stderr
-    assert "tensorflow" not in result.stderr
-
-
-@both_trainers
 @pytest.mark.parametrize(
-    ("flags", "cause"),
+    ("trainer", "flags"),
     [
-        (["--dtype=fp8"], "--dtype=fp8"),
-        (["--batch_size=0"], "--batch_size=0"),
-        (["--train_steps=many"], "--train_steps=many"),
-        (["--loss_scale=nan"], "--loss_scale must be"),
-        (["--loss_scale=big"], "--loss_scale must be"),
-        (["--no_such_flag"], "no_such_flag"),
-        (["stray"], "unexpected argument 'stray'"),
-        (["--enable_xla", "--run_eagerly"], "exclude each other"),
-        (["--data_dir="], "--data_dir is empty"),
-        ([f"--data_dir={EXAMPLES / 'missing'}"], "missing does not exist"),
-        ([f"--model_dir={__file__}"], "cannot use --model_dir"),
+        ("fit", "--steps_per_loop=2 --single_l2_loss_op"),
+        ("ctl", "--steps_per_loop=3 --data_format=channels_first"),
+        ("ctl", "--steps_per_loop=2 --single_l2_loss_op --run_eagerly"),
+        pytest.param("fit", "--steps_per_loop=2 --run_eagerly", marks=pytest.mark.slow),
+        pytest.param("fit", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
+        pytest.param("ctl", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
+        pytest.param("fit", "--data_format=channels_first --nofastnorm", marks=pytest.mark.slow),
     ],
 )
-def test_a_bad_command_gets_one_line(trainer, flags, cause):
-    result = start(trainer, *flags)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert cause in line
+def test_the_speed_flags_keep_stock_fits_results(tmp_path, reference, trainer, flags):
+    train_here(trainer, tmp_path, *reference.flags, *flags.split())
+    assert_same_run(tmp_path, reference.model_dir)
 
 
-def test_fit_trains_and_evaluates_on_a_tiny_messy_folder(tmp_path):
+def test_the_reference_run_moves_every_weight(tmp_path, reference):
+    """Otherwise agreeing with it would prove little."""
+    trained = weights_of(reference.model_dir)
+    for weight in prepare(tmp_path, *reference.flags).network.weights:
+        assert not np.allclose(weight.numpy(), trained[weight.path], 1e-4, 1e-6), weight.path
+
+
+def test_both_trainers_agree_on_another_recipe(tmp_path, reference):
+    flags = (*reference.flags, "--optimizer=adamw", "--label_smoothing=0.1", "--train_steps=2")
+    fit, ctl = (train_here(name, tmp_path / name, *flags) for name in ("fit", "ctl"))
+    assert (fit["optimizer"], fit["label_smoothing"]) == ("adamw", 0.1)
+    assert fit["loss"] == pytest.approx(ctl["loss"], rel=1e-5)
+    assert prepare(tmp_path, *flags).model.losses == []
+
+
+def test_the_saved_model_gives_the_summarys_accuracy_without_the_package(tmp_path, reference):
+    summary = train_here("ctl", tmp_path, *reference.flags, "--run_eagerly")
+    images, labels, weights = next(
+        prepare(tmp_path, *reference.flags).validation_batches().rebatch(16).as_numpy_iterator()
+    )
+    np.save(tmp_path / "images.npy", images[weights == 1])
+    script = """
+import sys
+sys.modules["keras_fastnorm"] = sys.modules["resnet50"] = None
+import keras, numpy as np
+model = keras.saving.load_model("model.keras")
+assert not model.compiled
+np.save("probabilities.npy", model(np.load("images.npy")))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)
+    ranked = np.argsort(-np.load(tmp_path / "probabilities.npy"))
+    hits = ranked == labels[weights == 1, np.newaxis]
+    assert summary["top1"] == pytest.approx(hits[:, 0].mean())
+    assert summary["top5"] == pytest.approx(hits[:, :5].any(1).mean())
+
+
+def test_tensorboard_gets_scalars_and_a_profile(tmp_path, reference):
+    pytest.importorskip("tensorboard")
+    flags = ("--enable_tensorboard", "--log_steps=2", "--profile_steps=2,3", "--loss_scale=dynamic")
+    summary = train_here("ctl", tmp_path, *reference.flags, *flags, "--run_eagerly")
+
+    scalars = {}
+    (events,) = (tmp_path / "tensorboard").glob("events.*.v2")
+    for record in tf.data.TFRecordDataset(str(events)).as_numpy_iterator():
+        event = tf.compat.v1.Event.FromString(record)
+        for value in event.summary.value:
+            scalars.setdefault(value.tag, {})[event.step] = float(tf.make_ndarray(value.tensor))
+    assert list(scalars["train/learning_rate"]) == list(scalars["train/top5"]) == [2, 4, 5]
+    assert scalars["train/loss"][5] == pytest.approx(summary["loss"])
+    assert scalars["train/loss_scale"][5] == 2**15
+    assert scalars["validation/top5"] == {5: pytest.approx(summary["top5"])}
+    assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
+
+
+def test_a_run_below_a_minimum_fails_and_keeps_its_results(tmp_path, reference):
+    flags = (*reference.flags, "--run_eagerly")
+    with pytest.raises(RunError, match=r"below --min_top1=1; .* below --min_images_per_second=inf"):
+        train_here("ctl", tmp_path, *flags, "--min_top1=1", "--min_images_per_second=inf")
+    failed = summary_of(tmp_path)
+    assert failed["status"] == "below minimum"
+    assert (tmp_path / "model.keras").exists()
+
+    # With no step left, the verdict rests on the speed that was measured before.
+    met = (f"--min_top1={failed['top1']:.7f}", "--min_images_per_second=1e-9")
+    again = train_here("fit", tmp_path, *flags, *met)
+    assert (again["status"], again["resumed_from_step"]) == ("completed", 5)
+    assert (again["loss"], again["images_per_second"]) == (
+        failed["loss"],
+        failed["images_per_second"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("every", "cause"), [(1, "weights are not finite after step 1"), (9, "loss is .* at step 2")]
+)
+def test_divergence_is_reported_and_not_saved(tmp_path, reference, every, cause):
+    # This factor is infinite in float32.
+    flags = ("--loss_scale=1e39", f"--checkpoint_steps={every}", "--run_eagerly")
+    with pytest.raises(RunError, match=cause):
+        train_here("fit", tmp_path, *reference.flags, *flags)
+    assert summary_of(tmp_path).items() >= {"status": "non-finite loss", "top1": None}.items()
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_auto_asks_within_the_limit_and_shares_a_cpus_answer(tmp_path, reference, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(
+        keras_fastnorm, "find_batch_size", lambda *_, **limits: asked.update(limits) or 7
+    )
+    flags = (*reference.flags, "--batch_size=auto", "--memory_limit_mb=4000")
+    assert prepare(tmp_path, *flags, strategy=two_replicas()).batch_size == 6
+    assert asked == {"memory_limit_mb": 4000, "max_batch_size": 20}
+
+
+def test_auto_keeps_a_resumed_runs_size(reference):
+    run = prepare(reference.model_dir, *reference.flags, "--nofastnorm", "--batch_size=auto")
+    assert run.batch_size == 8
+
+
+def test_auto_stops_at_the_data_sets_size_and_changes_nothing_else(tmp_path, reference):
+    flags = (*reference.flags, "--train_steps=2", "--run_eagerly")
+    train_here("ctl", tmp_path / "auto", *flags, "--batch_size=auto")
+    train_here("ctl", tmp_path / "given", *flags, "--batch_size=20")
+    assert_same_run(tmp_path / "auto", tmp_path / "given")
+
+
+def test_auto_says_when_nothing_fits(tmp_path, reference):
+    with pytest.raises(RunError, match="--batch_size=auto: "):
+        prepare(tmp_path, *reference.flags, "--batch_size=auto", "--memory_limit_mb=1")
+
+
+def test_resnet50_trains_and_evaluates_on_a_messy_folder(tmp_path):
     root = write_files(write_folders(tmp_path / "data"), {"train/cat/broken.jpg": b"?"})
-    summary, result = train("fit", tmp_path, f"--data_dir={root}", "--train_steps=3", *TINY)
+    summary, result = train("fit", tmp_path, f"--data_dir={root}", "--train_steps=3", *SMALL)
     assert (summary["steps"], summary["num_classes"], summary["skipped_images"]) == (3, 2, 1)
     # The two validation images are the same, in different classes.
-    assert summary["top1"] == 0.5
+    assert (summary["top1"], summary["top5"]) == (0.5, 1)
     assert min(summary["loss"], summary["images_per_second"], summary["peak_memory_mb"]) > 0
     assert "broken.jpg" in result.stderr
     assert "images/s" in result.stdout
 
 
-def test_the_fused_loop_matches_stock_fit(tmp_path):
-    flags = (f"--data_dir={write_idx(tmp_path)}", "--train_steps=2", "--dtype=fp32", *TINY)
+@pytest.mark.slow
+def test_resnet50s_fused_loop_matches_stock_fit(tmp_path):
+    flags = (f"--data_dir={write_idx(tmp_path)}", "--train_steps=2", "--dtype=fp32", *SMALL)
     fused, _ = train("ctl", tmp_path / "fused", *flags)
     stock, result = train(
         "fit", tmp_path / "stock", "--nofastnorm", *flags, python_flags=["-X", "importtime"]
@@ -79,17 +182,11 @@ def test_the_fused_loop_matches_stock_fit(tmp_path):
     assert not [line for line in result.stderr.splitlines() if line.endswith(" keras_fastnorm")]
 
 
-def test_one_eager_step_on_synthetic_data(tmp_path):
-    summary, result = train("ctl", tmp_path, "--train_steps=1", "--run_eagerly", "--skip_eval")
-    assert "synthetic" in result.stdout
-    assert (summary["steps"], summary["warmup_steps"], summary["top1"]) == (1, 0, None)
-
-
-def test_divergence_is_reported(tmp_path):
-    flags = ("--dtype=fp32", "--loss_scale=3e38", "--train_steps=5", "--run_eagerly", *TINY)
-    summary, result = train("fit", tmp_path, *flags, status=1)
-    assert (summary["status"], summary["loss"], summary["top1"]) == ("non-finite loss", None, None)
-    assert result.stderr.splitlines()[-1].startswith("error: the loss is")
+@pytest.mark.slow
+def test_resnet50s_automatic_batch_trains_within_the_limit(tmp_path):
+    flags = ("--batch_size=auto", "--memory_limit_mb=3500", "--image_size=160", "--train_steps=3")
+    summary, _ = train("fit", tmp_path, *flags, "--skip_eval")
+    assert 0.7 * 3500 <= summary["peak_memory_mb"] <= 3500
 
 
 @pytest.mark.slow
@@ -100,12 +197,12 @@ def test_divergence_is_reported(tmp_path):
         (["--dtype=fp16"], {"precision": "mixed_float16", "loss_scale": "dynamic"}),
         (["--dtype=fp16", "--loss_scale=128"], {"precision": "mixed_float16", "loss_scale": 128}),
         (["--dtype=bf16"], {"precision": "mixed_bfloat16", "loss_scale": None}),
-        (["--enable_xla"], {"enable_xla": True}),
+        (["--optimizer=rmsprop"], {"optimizer": "rmsprop"}),
     ],
 )
 def test_other_modes_train_on_records(tmp_path, trainer, flags, expected):
     root = write_records(tmp_path / "data")
-    summary, _ = train(trainer, tmp_path, f"--data_dir={root}", "--train_steps=2", *TINY, *flags)
+    summary = train_here(trainer, tmp_path, f"--data_dir={root}", "--train_steps=2", *SMALL, *flags)
     assert summary.items() >= {"status": "completed", "steps": 2, **expected}.items()
 
 

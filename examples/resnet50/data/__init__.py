@@ -1,4 +1,4 @@
-"""Finds and checks a data set. Only `decoding` and `pipeline` import TensorFlow."""
+"""Finds and checks a data set. Nothing that this module imports needs TensorFlow."""
 
 from pathlib import Path
 

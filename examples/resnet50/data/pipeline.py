@@ -1,136 +1,128 @@
 """From a data set to batches of float32, mean-subtracted images and their labels."""
 
-import threading
-
 import numpy as np
 import tensorflow as tf
 
-from resnet50.data.decoding import UnreadableImageError, decode
-from resnet50.data.source import Source, Split, StoredImage
-from resnet50.messages import RunError, warn
+from resnet50.data.crops import central_crop, random_crop
+from resnet50.data.loader import Loader
+from resnet50.data.source import Source, Split
 
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)
-_CENTRAL_FRACTION = 224 / 256
 # Up to this size a crop of a twentieth of the area leaves nothing to recognise.
 _SMALL_IMAGE = 64
+_WHOLE = tf.distribute.InputContext()
 
 
 class Pipeline:
-    """Stored images are decoded and cropped as they are needed; pixel arrays are only resized."""
+    """Stored images are decoded and cropped as they are needed; pixel arrays are only resized.
+
+    Each method takes a worker's `shard`, reads only that worker's images, and gives full batches
+    of one replica's share of `batch_size`.
+    """
 
     def __init__(self, source: Source, image_size: int, batch_size: int, seed: int) -> None:
         self._image_size = image_size
         self._batch_size = batch_size
         self._seed = seed
-        self._train = _Loader(source.train)
-        self._validation = _Loader(source.validation) if source.validation else None
+        self._train = Loader(source.train)
+        self._validation = Loader(source.validation) if source.validation else None
         self._loaders = [loader for loader in (self._train, self._validation) if loader]
+        held_out = len(source.validation.labels) if source.validation else 0
+        self.validation_steps = -(-held_out // batch_size)
         self.check_readable()
 
-    @property
-    def skipped(self) -> int:
-        """How many different images have proved unreadable so far."""
-        return sum(len(loader.unreadable) for loader in self._loaders)
+    def unreadable(self) -> np.ndarray:
+        """For each image of both splits, whether it has proved unreadable so far."""
+        return np.concatenate([loader.unreadable() for loader in self._loaders])
 
     def check_readable(self) -> None:
         """Raises unless each split has an image that can be read."""
         for loader in self._loaders:
-            any(loader.load(index).size for index in range(len(loader.split.labels)))
+            any(loader.load(index) is not None for index in range(len(loader.split.labels)))
 
-    def train_batches(self) -> tf.data.Dataset:
-        """Endless full batches, reshuffled each epoch. A batch may span two epochs, or several."""
-        count = len(self._train.split.labels)
-        order = tf.data.Dataset.range(count).shuffle(count, seed=self._seed).repeat()
-        return self._batches(self._train, order, training=True)
-
-    def validation_batches(self) -> tf.data.Dataset:
-        """Every readable validation image once; the last batch may be short."""
-        assert self._validation, "the source was loaded without validation data"
-        order = tf.data.Dataset.range(len(self._validation.split.labels))
-        return self._batches(self._validation, order, training=False)
-
-    def _batches(
-        self, loader: "_Loader", order: tf.data.Dataset, training: bool
+    def train_batches(
+        self, shard: tf.distribute.InputContext = _WHOLE, first_step: int = 0
     ) -> tf.data.Dataset:
-        labels = tf.constant(loader.split.labels, tf.int32)
-        stored = isinstance(loader.split.images, list)
-        pixels = None if stored else tf.constant(loader.split.images)
+        """Endless images and labels, reshuffled each epoch. A batch may span several epochs.
 
-        def read(draw: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        The seed and the step alone decide a step's images and crops, so neither resuming nor the
+        number of replicas changes them. That is why an unreadable image is replaced, not dropped.
+        """
+        loader = self._train
+        labels, pixels = _constants(loader.split)
+        min_area = 0.6 if self._image_size <= _SMALL_IMAGE else 0.05
+
+        def read(position: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             if pixels is not None:
-                return draw, pixels[index], labels[index]
-            image = tf.numpy_function(loader.load, [index], tf.uint8)
-            return draw, tf.ensure_shape(image, (None, None, 3)), labels[index]
+                return self._finish(pixels[index], stored=False), labels[index]
+            seed = tf.stack([tf.constant(self._seed, tf.int64), position])
+            image, index = tf.numpy_function(
+                loader.load_or_replace, [index, seed], [tf.uint8, tf.int64]
+            )
+            image = random_crop(tf.ensure_shape(image, (None, None, 3)), min_area, seed)
+            return self._finish(image, stored=True), labels[tf.ensure_shape(index, ())]
 
-        def prepare(draw: tf.Tensor, image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            if stored:
-                image = self._random_crop(image, draw) if training else _central_crop(image)
-            size = self._image_size
-            image = tf.image.resize(image, (size, size), antialias=stored and size <= _SMALL_IMAGE)
-            # Broadcasting also gives a grey image its three channels.
-            return image - _CHANNEL_MEANS, label
+        order = self._order(first_step * self._batch_size)
+        return self._batch(_own(order, shard).map(read, tf.data.AUTOTUNE), shard)
 
-        return (
-            order.enumerate()
-            .map(read, num_parallel_calls=tf.data.AUTOTUNE)
-            .filter(lambda draw, image, label: tf.size(image) > 0)
-            .map(prepare, num_parallel_calls=tf.data.AUTOTUNE)
-            .batch(self._batch_size, drop_remainder=training)
-            .prefetch(2)
-        )
+    def validation_batches(self, shard: tf.distribute.InputContext = _WHOLE) -> tf.data.Dataset:
+        """Every validation image once, with its label and a weight.
 
-    def _random_crop(self, image: tf.Tensor, draw: tf.Tensor) -> tf.Tensor:
-        # Seeding by the position in the stream makes the crops independent of thread timing.
-        seeds = tf.random.split(tf.stack([tf.constant(self._seed, tf.int64), draw]))
-        begin, size, _ = tf.image.stateless_sample_distorted_bounding_box(
-            tf.shape(image),
-            bounding_boxes=tf.zeros((1, 0, 4)),
-            seed=seeds[0],
-            min_object_covered=0.0,
-            aspect_ratio_range=(3 / 4, 4 / 3),
-            area_range=(0.6 if self._image_size <= _SMALL_IMAGE else 0.05, 1.0),
-            use_image_if_no_bounding_boxes=True,
-        )
-        crop = tf.ensure_shape(tf.slice(image, begin, size), (None, None, 3))
-        return tf.image.stateless_random_flip_left_right(crop, seeds[1])
+        Unreadable images and the filling of the last batch weigh 0. So each replica takes the
+        same number of steps, and none waits for another whose shard is longer.
+        """
+        loader = self._validation
+        assert loader, "the source was loaded without validation data"
+        labels, pixels = _constants(loader.split)
+        last = len(loader.split.labels) - 1
+
+        def read(index: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            if pixels is not None:
+                image, counts = pixels[tf.minimum(index, last)], index <= last
+            else:
+                image, counts = tf.numpy_function(
+                    loader.load_or_blank, [index], [tf.uint8, tf.bool]
+                )
+                image = central_crop(tf.ensure_shape(image, (None, None, 3)))
+            weight = tf.cast(tf.ensure_shape(counts, ()), tf.float32)
+            return self._finish(image, pixels is None), labels[tf.minimum(index, last)], weight
+
+        order = tf.data.Dataset.range(self.validation_steps * self._batch_size)
+        return self._batch(_own(order, shard).map(read, tf.data.AUTOTUNE), shard)
+
+    def _order(self, first_position: int) -> tf.data.Dataset:
+        """Endless pairs of a position in the run and the index of the image there."""
+        count = len(self._train.split.labels)
+        first_epoch, seen = divmod(first_position, count)
+
+        def shuffled(epoch: tf.Tensor) -> tf.data.Dataset:
+            # Negative, to keep clear of the crops' seeds.
+            seed = tf.stack([tf.constant(self._seed, tf.int64), -1 - epoch])
+            keys = tf.random.stateless_uniform([count], seed, dtype=tf.float64)
+            return tf.data.Dataset.from_tensor_slices(tf.cast(tf.argsort(keys), tf.int64))
+
+        indices = tf.data.Dataset.counter(first_epoch).flat_map(shuffled).skip(seen)
+        # Told that a data set is endless, tf.distribute stops asking every worker at every step.
+        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        return indices.apply(endless).enumerate(first_position)
+
+    def _finish(self, image: tf.Tensor, stored: bool) -> tf.Tensor:
+        size = self._image_size
+        image = tf.image.resize(image, (size, size), antialias=stored and size <= _SMALL_IMAGE)
+        # Broadcasting also gives a grey image its three channels.
+        return image - _CHANNEL_MEANS
+
+    def _batch(self, images: tf.data.Dataset, shard: tf.distribute.InputContext) -> tf.data.Dataset:
+        local_replicas = shard.num_replicas_in_sync // shard.num_input_pipelines
+        size = shard.get_per_replica_batch_size(self._batch_size)
+        return images.batch(size, drop_remainder=True).prefetch(2 * local_replicas)
 
 
-def _central_crop(image: tf.Tensor) -> tf.Tensor:
-    """The square that scaling the short side to 256 and keeping the central 224 would show."""
-    shape = tf.shape(image)[:2]
-    short_side = tf.cast(tf.reduce_min(shape), tf.float32)
-    side = tf.cast(tf.round(short_side * _CENTRAL_FRACTION), tf.int32)
-    top, left = tf.unstack((shape - side) // 2)
-    return image[top : top + side, left : left + side]
+def _own(order: tf.data.Dataset, shard: tf.distribute.InputContext) -> tf.data.Dataset:
+    return order.shard(shard.num_input_pipelines, shard.input_pipeline_id)
 
 
-class _Loader:
-    """Reads a split's images in Python, since a graph could not name a bad one and carry on."""
-
-    def __init__(self, split: Split) -> None:
-        self.split = split
-        self.unreadable: set[int] = set()
-        self._lock = threading.Lock()
-
-    def load(self, index: int) -> np.ndarray:
-        """An image's pixels, or none if it is unreadable. Raises once all have proved so."""
-        index = int(index)
-        image = self.split.images[index]
-        if not isinstance(image, StoredImage):
-            return image
-        if index not in self.unreadable:
-            try:
-                return decode(image.read())
-            except UnreadableImageError as fault:
-                self._skip(index, f"{image}: {fault}")
-            except OSError as fault:
-                self._skip(index, f"{image}: {fault.strerror}")
-        if len(self.unreadable) == len(self.split.labels):
-            raise RunError(f"none of the images in {self.split.origin} can be read")
-        return np.zeros((0, 0, 3), np.uint8)
-
-    def _skip(self, index: int, reason: str) -> None:
-        with self._lock:
-            if index not in self.unreadable:
-                self.unreadable.add(index)
-                warn(f"skipping {reason}")
+def _constants(split: Split) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The labels, and the pixels unless the images are stored."""
+    pixels = None if isinstance(split.images, list) else tf.constant(split.images)
+    return tf.constant(split.labels, tf.int32), pixels

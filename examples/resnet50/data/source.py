@@ -1,5 +1,7 @@
 """A data set as every layout describes it."""
 
+import os
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +40,15 @@ class Split:
     def __post_init__(self) -> None:
         if not len(self.labels):
             raise RunError(f"{self.origin} holds no images")
+
+    def checksum(self) -> str:
+        """Of the labels and the pixels, or the stored images' names. Moving the set keeps it."""
+        value = zlib.crc32(self.labels.tobytes())
+        if isinstance(self.images, np.ndarray):
+            return f"{zlib.crc32(np.ascontiguousarray(self.images).data, value):08x}"
+        for path, offset, _ in self.images:
+            value = zlib.crc32(os.fsencode(f"{os.path.basename(path)}{offset}"), value)
+        return f"{value:08x}"
 
 
 @dataclass(frozen=True)
