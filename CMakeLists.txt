@@ -1,8 +1,31 @@
 cmake_minimum_required(VERSION 3.18)
-project(keras_fastnorm LANGUAGES CXX)
+project(keras_fastnorm LANGUAGES NONE)
 
 option(FASTNORM_WERROR "Treat warnings as errors" OFF)
 option(FASTNORM_TESTS "Build the C++ tests" OFF)
+
+# The package works without its library, so pip goes on where none can be built. A compiler that
+# is there and fails is still an error, which check_language() would hide.
+if(SKBUILD AND NOT CMAKE_CXX_COMPILER)
+  separate_arguments(command NATIVE_COMMAND "$ENV{CXX}")
+  list(POP_FRONT command named)
+  unset(compiler CACHE)
+  find_program(compiler NAMES ${named} NO_CMAKE_SYSTEM_PATH)
+  # A bare name may be only that of the compiler that built Python.
+  if(NOT compiler AND NOT IS_ABSOLUTE "${named}")
+    unset(ENV{CXX})
+    find_program(compiler NAMES c++ g++ clang++ NO_CMAKE_SYSTEM_PATH)
+  endif()
+  if(NOT compiler)
+    message(WARNING "Found no C++ compiler: installing without the native route.")
+    return()
+  endif()
+endif()
+if(SKBUILD AND WIN32)
+  message(WARNING "The native route needs Linux or macOS: installing without it.")
+  return()
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -36,14 +59,15 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC's generic tuning splits unaligned 256-bit accesses in two.
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
-  add_isa(sse2)
+  set(baseline_isa sse2)
   add_isa(avx2 ${avx2})
   add_isa(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
+  set(baseline_isa neon)
 else()
-  add_isa(generic)
+  set(baseline_isa generic)
 endif()
+add_isa(${baseline_isa})
 
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.
@@ -56,5 +80,6 @@ endif()
 install(TARGETS fastnorm_ops LIBRARY DESTINATION keras_fastnorm/ops)
 
 if(FASTNORM_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

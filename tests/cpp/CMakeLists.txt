@@ -1,0 +1,21 @@
+add_library(cases OBJECT conversion_test.cc harness.cc isa_test.cc norm_test.cc
+            thread_pool_test.cc update_test.cc)
+# They are slow to optimize, and the kernels are what is under test.
+target_compile_options(cases PRIVATE -O1)
+
+add_executable(kernel_tests $<TARGET_OBJECTS:cases>)
+target_link_libraries(kernel_tests PRIVATE kernels)
+add_test(NAME kernels COMMAND kernel_tests)
+
+# AVX-512's width on any CPU. These loops take the baseline set's name, so the linker finds them
+# before the library's.
+add_executable(kernel_tests_16_lanes $<TARGET_OBJECTS:cases> ${src}/kernels/loops.cc)
+target_compile_definitions(kernel_tests_16_lanes PRIVATE FASTNORM_ISA=${baseline_isa}
+                           FASTNORM_EMULATE_16_LANES)
+target_compile_options(kernel_tests_16_lanes PRIVATE -O1 -Wno-psabi)
+target_link_libraries(kernel_tests_16_lanes PRIVATE kernels)
+add_test(NAME 16_lanes COMMAND kernel_tests_16_lanes ${baseline_isa})
+
+# ThreadSanitizer otherwise refuses to start a thread in a forked child.
+set_tests_properties(kernels 16_lanes PROPERTIES TIMEOUT 900
+                     ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1:die_after_fork=0")

@@ -1,0 +1,166 @@
+// One batch normalization with random operands, and its results in double precision.
+#pragma once
+
+#include <string>
+
+#include "buffers.h"
+#include "harness.h"
+#include "kernels/norm.h"
+
+namespace fastnorm::testing {
+
+struct Activation {
+  const char* name;
+  float parameter;
+  bool slope_from_output;
+  std::vector<double> kinks;
+  double (*value)(double z);
+  double (*slope)(double z);
+};
+
+inline double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
+
+// clang-format off
+inline const Activation kActivations[] = {
+    {"linear", 0, true, {},
+     [](double z) { return z; },
+     [](double) { return 1.0; }},
+    {"relu", 0, true, {0},
+     [](double z) { return std::max(z, 0.0); },
+     [](double z) { return z > 0 ? 1.0 : 0; }},
+    {"capped_relu", 1.5, true, {0, 1.5},
+     [](double z) { return std::clamp(z, 0.0, 1.5); },
+     [](double z) { return z > 0 && z < 1.5 ? 1.0 : 0; }},
+    {"leaky_relu", 0.25, true, {0},
+     [](double z) { return z > 0 ? z : z / 4; },
+     [](double z) { return z > 0 ? 1 : 0.25; }},
+    {"silu", 0, false, {},
+     [](double z) { return z * sigmoid(z); },
+     [](double z) { return sigmoid(z) * (1 + z * sigmoid(-z)); }},
+    {"hard_silu", 0, false, {-3, 3},
+     [](double z) { return z * std::clamp(z + 3, 0.0, 6.0) / 6; },
+     [](double z) { return z < -3 ? 0 : z > 3 ? 1 : z / 3 + 0.5; }},
+};
+// clang-format on
+inline const Activation &kLinear = kActivations[0], &kRelu = kActivations[1];
+
+inline int64_t channel_of(Extent extent, int64_t i) { return i / extent.inner % extent.channels; }
+
+inline std::string describe(Extent e, Format format) {
+  return std::to_string(e.outer) + "x" + std::to_string(e.channels) + "x" +
+         std::to_string(e.inner) + " " + format.name;
+}
+
+struct Moments {
+  Floats mean, variance;
+};
+
+inline Moments moments_of(Extent extent, Format format, Tensor& x) {
+  Moments moments{Floats(extent.channels, -1), Floats(extent.channels, -1)};
+  compute_moments(extent, format.dtype, x.data(), moments.mean.data(), moments.variance.data());
+  return moments;
+}
+
+// How the backward pass learns of a residual.
+enum class Shortcut { kNone, kResidual, kOutput };
+
+struct Gradients {
+  Tensor dx, dresidual;
+  Floats dgamma, dbeta;
+
+  bool operator==(const Gradients& other) const {
+    return dx == other.dx && dresidual == other.dresidual && same_bits(dgamma, other.dgamma) &&
+           same_bits(dbeta, other.dbeta);
+  }
+};
+
+struct NormCase {
+  static constexpr float kEpsilon = 1e-3f;
+
+  Extent extent;
+  Format format;
+  const Activation& activation;
+  Shortcut shortcut;
+  Tensor x, residual, dy;
+  Floats gamma, beta;
+  Moments moments;
+
+  NormCase(Extent e, Format f, const Activation& a, Shortcut s)
+      : extent(e),
+        format(f),
+        activation(a),
+        shortcut(s),
+        x(f, uniform(e.size(), -2, 4, 1)),
+        residual(f, uniform(e.size(), -1, 1, 2)),
+        dy(f, uniform(e.size(), -1, 2, 3)),
+        gamma(uniform(e.channels, -2, 2.5, 4)),
+        beta(uniform(e.channels, -1, 1, 5)),
+        moments(moments_of(e, f, x)) {
+    // At a kink, rounding decides the slope.
+    for (int64_t i = 0; i < e.size(); ++i) {
+      for (double kink : a.kinks) {
+        if (std::abs(z(i) - kink) < 0.01) dy.set(i, 0);
+      }
+    }
+  }
+
+  std::string name() const {
+    const char* shortcuts[] = {"", " and a residual", " and a residual, from the output"};
+    return describe(extent, format) + " " + activation.name + shortcuts[static_cast<int>(shortcut)];
+  }
+
+  double inverse(int64_t c) const { return 1 / std::sqrt(double{moments.variance[c]} + kEpsilon); }
+  double unit(int64_t i) const {
+    const int64_t c = channel_of(extent, i);
+    return (x[i] - moments.mean[c]) * inverse(c);
+  }
+  double z(int64_t i) const {
+    const int64_t c = channel_of(extent, i);
+    return unit(i) * gamma[c] + beta[c] + (shortcut == Shortcut::kNone ? 0 : residual[i]);
+  }
+
+  Norm norm() {
+    Norm norm{};
+    norm.extent = extent;
+    norm.dtype = format.dtype;
+    norm.x = x.data();
+    norm.residual = shortcut == Shortcut::kNone ? nullptr : residual.data();
+    norm.mean = moments.mean.data();
+    norm.variance = moments.variance.data();
+    norm.gamma = gamma.data();
+    norm.beta = beta.data();
+    norm.epsilon = kEpsilon;
+    norm.activation = activation.name;
+    norm.parameter = activation.parameter;
+    return norm;
+  }
+
+  Tensor forward() {
+    Tensor y(format, extent.size());
+    normalize(norm(), y.data());
+    return y;
+  }
+
+  // `over_dy` is the result that shares its buffer with dy, if any.
+  Gradients backward(bool batch_statistics, Tensor Gradients::*over_dy = nullptr) {
+    const Tensor blank(format, extent.size());
+    Gradients out{blank, blank, Floats(extent.channels, kNan), Floats(extent.channels, kNan)};
+    Tensor y = shortcut == Shortcut::kOutput ? forward() : Tensor(format, 0);
+    Norm operands = norm();
+    NormGradients gradients{};
+    gradients.dy = over_dy ? (out.*over_dy = dy).data() : dy.data();
+    if (shortcut == Shortcut::kOutput) {
+      gradients.y = y.data();
+      operands.residual = nullptr;
+    }
+    gradients.batch_statistics = batch_statistics;
+    gradients.dx = out.dx.data();
+    gradients.dresidual = shortcut == Shortcut::kNone ? nullptr : out.dresidual.data();
+    gradients.dgamma = out.dgamma.data();
+    gradients.dbeta = out.dbeta.data();
+    normalize_backward(operands, gradients);
+    return out;
+  }
+};
+
+}  // namespace fastnorm::testing
