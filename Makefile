@@ -1,0 +1,75 @@
+# Each target sets up what it needs in $(VENV). Pass more to pytest with PYTEST_ARGS='-k layer'.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# A worker holds a whole framework, and some tests start more processes.
+MAX_WORKERS ?= 4
+
+bin := $(VENV)/bin
+library_sources := pyproject.toml CMakeLists.txt $(wildcard keras_fastnorm/csrc/*/*)
+workers := -n auto --maxprocesses $(MAX_WORKERS)
+
+.PHONY: demo test test-slow lint bench test-cpp test-sanitizers test-cross
+# The installs share one environment, and each tool already uses every core.
+.NOTPARALLEL:
+
+demo: $(VENV)/.installed
+	rm -rf runs/demo
+	$(bin)/python examples/resnet50_fit.py --train_steps=300 --model_dir=runs/demo
+
+define on_each_backend
+	KERAS_BACKEND=tensorflow $(bin)/python -m pytest tests $(1) $(PYTEST_ARGS)
+	KERAS_BACKEND=jax $(bin)/python -m pytest tests/contract $(1) $(PYTEST_ARGS)
+	KERAS_BACKEND=torch $(bin)/python -m pytest tests/contract $(1) $(PYTEST_ARGS)
+endef
+
+test: $(VENV)/.installed-dev
+	$(call on_each_backend,$(workers))
+
+# One at a time: some of these take gigabytes.
+test-slow: $(VENV)/.installed-dev
+	$(call on_each_backend,-m slow)
+
+lint: $(VENV)/.installed-dev
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+
+bench: $(VENV)/.installed-bench
+	$(bin)/python benchmarks/run.py
+
+# Builds in build/$(1) with the options $(2), and runs the C++ tests.
+define cpp_tests
+	$(bin)/cmake -S . -B build/$(1) -DFASTNORM_TESTS=ON -DFASTNORM_WERROR=ON $(2)
+	$(bin)/cmake --build build/$(1) --parallel $(JOBS)
+	$(bin)/ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+endef
+
+sanitize = -DCMAKE_BUILD_TYPE=None \
+	-DCMAKE_CXX_FLAGS='-O1 -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))'
+
+test-cpp: | $(bin)/cmake
+	$(call cpp_tests,cpp)
+
+test-sanitizers: | $(bin)/cmake
+	$(call cpp_tests,address,$(call sanitize,address undefined))
+	$(call cpp_tests,thread,$(call sanitize,thread))
+
+# Needs qemu-user, and g++-aarch64-linux-gnu or g++-x86-64-linux-gnu (Debian's names).
+test-cross: | $(bin)/cmake
+	$(call cpp_tests,cross,--toolchain $(CURDIR)/tests/cpp/other_architecture.cmake)
+
+$(bin)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(bin)/cmake: | $(bin)/python
+	$(bin)/python -m pip install cmake
+
+# Python sources are used in place. Installing again is what rebuilds the library.
+$(VENV)/.installed: $(library_sources) | $(bin)/python
+	$(bin)/python -m pip install --editable .
+	touch $@
+
+$(VENV)/.installed-%: $(library_sources) | $(bin)/python
+	$(bin)/python -m pip install --editable '.[$*]'
+	touch $(VENV)/.installed $@
