@@ -1,0 +1,5 @@
+import sys
+
+from keras_fastnorm.cli.main import main
+
+sys.exit(main())

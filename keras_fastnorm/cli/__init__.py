@@ -1,0 +1,1 @@
+"""`python -m keras_fastnorm doctor` and `bench`."""

@@ -1,0 +1,85 @@
+"""`bench`: stock against fused, on one model."""
+
+import json
+import math
+import statistics
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from keras_fastnorm import hardware
+from keras_fastnorm.cli import contenders, doctor, pairing
+from keras_fastnorm.cli.contenders import Result
+from keras_fastnorm.cli.workloads import Workload
+
+_SIDES = ("stock", "fused")
+_LINES = (
+    ("ms per batch", "ms_per_batch", ".1f"),
+    ("images per second", "images_per_second", ".1f"),
+    ("first step, s", "first_step_seconds", ".1f"),
+    ("peak memory, MiB", "peak_memory_mb", ".0f"),
+    ("first loss", "loss", ".5f"),
+)
+
+
+def run(workload: Workload, rounds: int, as_json: bool) -> int:
+    """Returns the exit status: 1 if the two sides' losses differ."""
+    workload = workload.checked()
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(workload.model, total=2 * (rounds + 2))
+        sides = {side: workload.contender(side == "fused") for side in _SIDES}
+        results = contenders.race(sides, rounds, lambda: progress.advance(task))
+    summary = summarize(workload, results)
+    print(json.dumps(summary, indent=2) if as_json else _table(summary))
+    if not summary["same_loss"]:
+        print("Error: the two sides' losses differ, or are not finite.", file=sys.stderr)
+    return 0 if summary["same_loss"] else 1
+
+
+def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
+    stock, fused = (results[side] for side in _SIDES)
+    precision = hardware.best_precision() if workload.precision == "auto" else workload.precision
+    return {
+        **asdict(workload),
+        "precision": precision,
+        "environment": doctor.environment(),
+        **{side: _figures(results[side], workload.batch_size) for side in _SIDES},
+        "speedup": pairing.ratio(stock.seconds, fused.seconds)._asdict(),
+        "same_loss": same_loss(stock, fused, precision),
+    }
+
+
+def same_loss(stock: Result, fused: Result, precision: str) -> bool:
+    """In the first step only: training amplifies rounding, so any two runs drift apart."""
+    tolerance = 1e-3 if precision == "float32" else 3e-2
+    return abs(fused.first_loss - stock.first_loss) <= tolerance * abs(stock.first_loss)
+
+
+def _figures(result: Result, batch_size: int) -> dict[str, float | None]:
+    seconds = statistics.median(result.seconds)
+    return {
+        "ms_per_batch": 1000 * seconds,
+        "images_per_second": batch_size / seconds,
+        "first_step_seconds": result.first_seconds,
+        "peak_memory_mb": result.peak_mb,
+        "loss": result.first_loss if math.isfinite(result.first_loss) else None,
+    }
+
+
+def _table(summary: dict[str, Any]) -> str:
+    size = f", {summary['image_size']} px" if summary["image_size"] else ""
+    lines = [
+        "{model}, batch {batch_size}{size}, {precision}, {mode}".format(**summary, size=size),
+        "; ".join(f"{name}: {value}" for name, value in summary["environment"].items()),
+        f"\n{'':18}{'stock':>12}{'fused':>12}",
+    ]
+    for label, key, style in _LINES:
+        values = (math.nan if summary[s][key] is None else summary[s][key] for s in _SIDES)
+        lines.append(f"{label:18}" + "".join(f"{value:>12{style}}" for value in values))
+    speedup = pairing.Ratio(**summary["speedup"])
+    lines.append(f"\nSpeed-up: {speedup}, the median and quartiles of the paired ratios.")
+    lines.append("Both give the same loss." if summary["same_loss"] else "The losses differ.")
+    return "\n".join(lines)

@@ -1,0 +1,86 @@
+"""`doctor`: what is active here, whether it computes rightly, and what to change."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+import warnings
+
+import keras
+
+from keras_fastnorm import hardware
+from keras_fastnorm.cli import self_test
+from keras_fastnorm.ops import cudnn, routes
+
+
+def environment() -> dict[str, str]:
+    """What a timing depends on."""
+    backend = keras.backend.backend()
+    found = {"keras": keras.__version__, backend: sys.modules[backend].__version__}
+    found["device"] = hardware.gpu_name() if hardware.has_gpu() else hardware.cpu_name()
+    if backend == "tensorflow":
+        found["oneDNN"] = "on" if hardware.onednn_is_on() else "off"
+    return found
+
+
+def run() -> int:
+    """Returns the exit status: 1 if the self-test fails."""
+    facts = {"keras_fastnorm": _version(), "python": platform.python_version(), **environment()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the advice below says the same
+        kernels, advice = _kernels()
+        facts |= kernels
+        try:
+            outcome = self_test.run()
+        except Exception as error:  # a doctor reports
+            passed, facts["self-test"] = False, f"FAILED: {' '.join(str(error).split())[:300]}"
+        else:
+            passed = outcome.passed
+            facts |= {"norm route": str(outcome.norm), "optimizer route": str(outcome.optimizer)}
+            verdict = "passed" if passed else "FAILED"
+            facts["self-test"] = f"{verdict} (error {outcome.error:.1e} against float64)"
+    facts['precision="auto"'] = hardware.best_precision()
+    if not passed:
+        advice.append(f"Export {routes.VARIABLE}=portable, and report this output as a bug.")
+    advice += _advice()
+    width = max(map(len, facts))
+    print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
+    print("\nTo change:" if advice else "\nNothing to change.", *advice, sep="\n- ")
+    return 0 if passed else 1
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("keras-fastnorm")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _kernels() -> tuple[dict[str, str], list[str]]:
+    if keras.backend.backend() != "tensorflow":
+        return {}, []
+    from keras_fastnorm.ops import library
+
+    loaded = library.load()
+    if isinstance(loaded, str):
+        advice = f"The native route is off, because {loaded}. Install a C++17 compiler, and then "
+        return {"library": loaded}, [advice + "this package again, with pip's --no-cache-dir."]
+    isa = f"{loaded.isa} (this CPU has {', '.join(loaded.supported_isas)})"
+    return {"library": str(loaded.path), "instruction set": isa, "threads": str(loaded.threads)}, []
+
+
+def _advice() -> list[str]:
+    advice, on_cpu = [], not hardware.has_gpu()
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    if on_tensorflow and on_cpu and not hardware.onednn_is_on():
+        advice.append(
+            "oneDNN is off, which usually slows convolutions. Export TF_ENABLE_ONEDNN_OPTS=1 "
+            "before Python starts."
+        )
+    if on_cpu and keras.config.dtype_policy().compute_dtype == "float16":
+        advice.append('float16 is slow on a CPU. Set "floatx" to "float32" in keras.json.')
+    if routes.forced() != "auto":
+        advice.append(f"{routes.VARIABLE} forces the {routes.forced()} route. Unset it.")
+    if on_tensorflow and not on_cpu and os.environ.get(cudnn.PERSISTENT) and not cudnn.persistent():
+        advice.append(f"The exported {cudnn.PERSISTENT} turns cuDNN's persistent mode off.")
+    return advice

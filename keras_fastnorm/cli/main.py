@@ -1,0 +1,51 @@
+"""The command line's arguments."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from keras_fastnorm.cli import bench, doctor
+from keras_fastnorm.cli.contenders import ContenderFailed
+from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload
+from keras_fastnorm.ops import routes
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, received {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m keras_fastnorm", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="what is active here, and what to change")
+    timing = commands.add_parser(
+        "bench", help="stock against fused, on one model", allow_abbrev=False
+    )
+    add = timing.add_argument
+    add("--model", default="ResNet50", help="a keras.applications name, or a .keras file")
+    add("--batch_size", type=positive, default=16)
+    add("--image_size", type=positive, help="default: the file's own, or else 224")
+    add("--mode", choices=MODES, default="graph")
+    add("--precision", choices=PRECISIONS, default="float32", help="for both sides")
+    add("--rounds", type=positive, default=7, help="pairs of timings")
+    add("--json", action="store_true", help="print one JSON object instead of a table")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        routes.forced()
+        if options.command == "doctor":
+            return doctor.run()
+        workload = Workload(
+            options.model, options.batch_size, options.image_size, options.mode, options.precision
+        )
+        return bench.run(workload, options.rounds, options.json)
+    except (ValueError, ContenderFailed) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,51 @@
+"""Compares timings on a noisy machine: contenders take turns, and each round gives a ratio."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+Timer = Callable[[], float]  # runs some work, and gives the seconds that one step took
+
+
+class Ratio(NamedTuple):
+    """The median of the rounds' ratios, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
+
+
+def ratio(slower: Sequence[float], faster: Sequence[float]) -> Ratio:
+    ratios = [a / b for a, b in zip(slower, faster, strict=True)]
+    low, median, high = statistics.quantiles(ratios * (1 + (len(ratios) < 2)), method="inclusive")
+    return Ratio(median, low, high)
+
+
+def timer(step: Callable[[], object], least_seconds: float = 0.2) -> Timer:
+    """Repeats a quick step, and takes the median: its first run may find the caches cold."""
+
+    def run() -> float:
+        times: list[float] = []
+        while not times or sum(times) < least_seconds:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    return run
+
+
+def alternate(
+    timers: Mapping[str, Timer], rounds: int, tick: Callable[[], object] = lambda: None
+) -> dict[str, list[float]]:
+    """One round to warm up, then `rounds` of them, in an order that reverses each time."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for index in range(1 + rounds):
+        for name in list(timers)[:: -1 if index % 2 else 1]:
+            times[name].append(timers[name]())
+            tick()
+    return {name: values[1:] for name, values in times.items()}

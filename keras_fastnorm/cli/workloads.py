@@ -1,0 +1,128 @@
+"""One training step of a named or a saved model, on stock Keras or with the callback added."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fastnorm.callbacks import FastNormCallback
+from keras_fastnorm.cli.contenders import Contender
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.conversion.to_stock import to_stock
+from keras_fastnorm.layers import FusedBatchNormalization
+
+MODES = ("graph", "eager", "xla")
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    batch_size: int = 16
+    image_size: int | None = None
+    mode: str = "graph"
+    precision: str = "float32"
+
+    def checked(self) -> "Workload":
+        """With the model's name as Keras spells it. Raises ValueError if there is no such model."""
+        if self.model.endswith(".keras"):
+            if not Path(self.model).is_file():
+                raise ValueError(f"Expected --model to be a file. Not found: {self.model}")
+            return self
+        functions = inspect.getmembers(keras.applications, inspect.isfunction)
+        names = {name.lower(): name for name, _ in functions}
+        if self.model.lower() in names:
+            return replace(self, model=names[self.model.lower()], image_size=self.image_size or 224)
+        close = difflib.get_close_matches(self.model.lower(), names, cutoff=0.3) or ["resnet50"]
+        raise ValueError(
+            "Expected --model to be a .keras file, or a name in keras.applications such as "
+            f"{' or '.join(names[name] for name in close)}. Received: {self.model}"
+        )
+
+    def contender(self, fused: bool, **environment: str) -> Contender:
+        return Contender(f"{__name__}:make_step", {"fused": fused, **asdict(self)}, environment)
+
+
+def make_step(fused: bool, **fields: Any) -> Callable[[], float]:
+    workload = Workload(**fields)
+    keras.utils.set_random_seed(0)
+    return training_step(load(workload, fused), workload, fused)
+
+
+def load(workload: Workload, fused: bool) -> keras.Model:
+    if not workload.model.endswith(".keras"):
+        shape = [workload.image_size, workload.image_size]
+        shape.insert(0 if keras.config.image_data_format() == "channels_first" else 2, 3)
+        return getattr(keras.applications, workload.model)(weights=None, input_shape=tuple(shape))
+    model = keras.saving.load_model(workload.model, compile=False)
+    if graph_api.inner_graph(model) is None:
+        raise ValueError("Expected a Functional or Sequential model, whose inputs are known.")
+    if any(isinstance(x, FusedBatchNormalization) for x in keras_api.all_layers(model)):
+        model = model if fused else to_stock(model)
+    _reseed(model)
+    return model
+
+
+def _reseed(model: keras.Model) -> None:
+    """Makes both sides' dropout layers draw the same numbers."""
+    for layer in keras_api.all_layers(model):
+        generator = getattr(layer, "seed_generator", None)
+        if isinstance(generator, keras.random.SeedGenerator):
+            generator.state.assign([sum(layer.name.encode()), 0])
+
+
+def training_step(
+    model: keras.Model, workload: Workload, fused: bool, optimizer: keras.Optimizer | None = None
+) -> Callable[[], float]:
+    """A step on one random batch, by default of SGD. The first includes the callback's work."""
+    x, y, loss = _task(model, workload)
+    # JAX has no graph but XLA's, and PyTorch none but torch.compile's.
+    jit = workload.mode == "xla" or (workload.mode, keras.backend.backend()) == ("graph", "jax")
+    optimizer = optimizer or keras.optimizers.SGD(1e-4, momentum=0.9)
+    model.compile(optimizer, loss, run_eagerly=workload.mode == "eager", jit_compile=jit)
+    callbacks = []
+    if fused:
+        callbacks.append(FastNormCallback(workload.precision))
+    elif workload.precision != "float32":
+        callbacks.append(
+            FastNormCallback(workload.precision, False, convert=False, fuse_optimizer=False)
+        )
+
+    def step() -> float:
+        if callbacks:
+            callbacks.pop().set_model(model)
+        return float(model.train_on_batch(x, y, return_dict=True)["loss"])
+
+    return step
+
+
+def _task(model: keras.Model, workload: Workload) -> tuple[Any, Any, str]:
+    rng = np.random.default_rng(0)
+
+    def sample(spec: keras.KerasTensor) -> np.ndarray:
+        shape = [workload.batch_size, *(n or workload.image_size or 224 for n in spec.shape[1:])]
+        if keras.backend.is_float_dtype(spec.dtype):
+            return rng.random(shape, np.float32)
+        if spec.dtype == "string":
+            raise ValueError(f"Expected numeric inputs. Received: {spec.name}, of strings")
+        return rng.integers(0, 2, shape).astype(spec.dtype)
+
+    graph = graph_api.inner_graph(model)
+    x = keras.tree.map_structure(sample, graph_api.input_structure(graph))
+    first = keras.tree.flatten(x)[0]
+    if workload.image_size and workload.image_size not in first.shape[1:]:
+        raise ValueError(
+            f"Expected --image_size to fit the model's input, {first.shape[1:]}. "
+            f"Received: {workload.image_size}"
+        )
+    if not workload.model.endswith(".keras"):
+        labels = rng.integers(0, model.output_shape[-1], workload.batch_size)
+        return x, labels, "sparse_categorical_crossentropy"
+    specs = keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), x)
+    outputs = model.compute_output_spec(specs)
+    return x, keras.tree.map_structure(lambda y: rng.random(y.shape, np.float32), outputs), "mse"

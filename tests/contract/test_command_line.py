@@ -1,0 +1,124 @@
+"""`python -m keras_fastnorm`."""
+
+import json
+
+import keras
+import pytest
+from keras import layers
+from support import BACKEND, BEST_ROUTE, residual_network, run_python
+
+from keras_fastnorm import FusedBatchNormalization, hardware
+from keras_fastnorm.cli import bench, pairing, self_test
+from keras_fastnorm.cli.contenders import Result
+from keras_fastnorm.cli.main import main
+from keras_fastnorm.cli.workloads import Workload, make_step
+
+on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="concerns TensorFlow alone")
+
+
+def test_doctor(route, capsys):
+    assert main(["doctor"]) == 0
+    facts = dict(
+        line.split("  ", 1) for line in capsys.readouterr().out.split("\n\n")[0].split("\n")
+    )
+    assert facts["norm route"].split()[0] == facts["optimizer route"].split()[0] == route
+    assert facts["self-test"].split()[0] == "passed"
+    assert {"keras", BACKEND} <= set(facts)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_the_self_test_in_half_precision(policy):
+    outcome = self_test.run(policy)
+    assert (outcome.passed, outcome.norm.name) == (True, BEST_ROUTE)
+
+
+def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
+    call = FusedBatchNormalization.call
+    monkeypatch.setattr(
+        FusedBatchNormalization,
+        "call",
+        lambda self, x, training=None, residual=None: call(
+            self, x, training, residual=residual * 1.01
+        ),
+    )
+    assert main(["doctor"]) == 1
+    assert "FAILED (error" in capsys.readouterr().out
+
+
+@on_tensorflow
+def test_doctor_says_what_to_change(monkeypatch, capsys):
+    from keras_fastnorm.ops import library
+
+    monkeypatch.setattr(library, "_outcome", "the compiled library is missing")
+    monkeypatch.setattr(hardware, "onednn_is_on", lambda: False)
+    monkeypatch.setattr(hardware, "has_gpu", lambda: False)
+    keras.config.set_dtype_policy("mixed_float16")
+    assert main(["doctor"]) == 0
+    facts, advice = capsys.readouterr().out.split("To change:")
+    assert "framework (the compiled library is missing)" in facts
+    for words in ("C++17 compiler", "TF_ENABLE_ONEDNN_OPTS=1", "float16 is slow"):
+        assert words in advice
+
+
+@on_tensorflow
+def test_bench_on_a_saved_model(tmp_path):
+    inputs = {"image": keras.Input((None, None, 3)), "id": keras.Input((), dtype="int32")}
+    x = FusedBatchNormalization(activation="relu")(layers.Conv2D(4, 3)(inputs["image"]))
+    outputs = [layers.Dropout(0.5)(x), layers.Embedding(2, 3)(inputs["id"])]
+    keras.Model(inputs, outputs).save(tmp_path / "m.keras")
+    flags = f"--model={tmp_path / 'm.keras'}", "--image_size=8", "--rounds=2", "--json"
+    script = "import runpy; runpy.run_module('keras_fastnorm', run_name='__main__')"
+    summary = json.loads(run_python(script, "bench", *flags))
+    assert summary["same_loss"] is True
+    assert summary["speedup"]["low"] <= summary["speedup"]["median"] <= summary["speedup"]["high"]
+    for side in ("stock", "fused"):
+        assert all(value > 0 for value in summary[side].values())
+        assert summary[side]["images_per_second"] == pytest.approx(
+            16e3 / summary[side]["ms_per_batch"]
+        )
+
+
+@pytest.mark.parametrize("mode", ["graph", "eager", *["xla"] * (BACKEND != "torch")])
+def test_both_sides_do_the_same_work(tmp_path, mode):
+    residual_network(fused=False, size=4).save(tmp_path / "m.keras")
+    fields = {"model": str(tmp_path / "m.keras"), "batch_size": 2, "mode": mode}
+    assert make_step(True, **fields)() == pytest.approx(make_step(False, **fields)(), 1e-5)
+
+
+@pytest.mark.parametrize("loss", [1.01, float("nan")])
+def test_bench_notices_another_loss(loss, monkeypatch, capsys):
+    results = {"stock": Result(1.0, 2, [4, 6], 9), "fused": Result(loss, 1, [2, 2], 8)}
+    monkeypatch.setattr(bench.contenders, "race", lambda *_: results)
+    assert main(["bench", "--model=mobilenetv2"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.startswith("MobileNetV2, batch 16, 224 px")
+    assert "2.50x (2.25-2.75)" in printed
+    assert "The losses differ" in printed
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("ResNet51", "such as ResNet"), ("nowhere.keras", "Not found")]
+)
+def test_an_unknown_model(model, message, capsys):
+    assert main(["bench", f"--model={model}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@on_tensorflow
+def test_a_file_that_is_no_model(tmp_path, capsys):
+    (tmp_path / "m.keras").write_text("not a zip")
+    assert main(["bench", f"--model={tmp_path / 'm.keras'}"]) == 2
+    (line,) = capsys.readouterr().err.strip().splitlines()
+    assert "m.keras" in line
+
+
+def test_an_image_size_that_the_file_cannot_take(tmp_path):
+    residual_network(fused=False).save(tmp_path / "m.keras")
+    with pytest.raises(ValueError, match=r"\(8, 8, 3\). Received: 32"):
+        make_step(**Workload(str(tmp_path / "m.keras"), image_size=32).contender(True).arguments)
+
+
+def test_contenders_take_turns_in_both_orders():
+    order = []
+    timers = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
+    assert pairing.alternate(timers, 2) == {"a": [4, 5], "b": [3, 6]}
