@@ -19,8 +19,8 @@ demo: $(VENV)/.installed
 
 define on_each_backend
 	KERAS_BACKEND=tensorflow $(bin)/python -m pytest tests $(1) $(PYTEST_ARGS)
-	KERAS_BACKEND=jax $(bin)/python -m pytest tests/contract $(1) $(PYTEST_ARGS)
-	KERAS_BACKEND=torch $(bin)/python -m pytest tests/contract $(1) $(PYTEST_ARGS)
+	KERAS_BACKEND=jax $(bin)/python -m pytest tests $(1) $(PYTEST_ARGS)
+	KERAS_BACKEND=torch $(bin)/python -m pytest tests $(1) $(PYTEST_ARGS)
 endef
 
 test: $(VENV)/.installed-dev

@@ -7,7 +7,7 @@ import weakref
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from keras_fastnorm import optimizers
+from keras_fastnorm import optimizers, patches
 from keras_fastnorm.compat import keras_api, optimizer_api
 
 _added_scalers: weakref.WeakSet[LossScaleOptimizer] = weakref.WeakSet()
@@ -48,11 +48,8 @@ def add_loss_scaling(model: keras.Model) -> None:
         scaler = LossScaleOptimizer(inner, name="loss_scale_optimizer")
         if inner.built:
             # The scaler builds its inner optimizer, which a subclass may not expect twice.
-            vars(inner)["build"] = lambda variables: None
-            try:
+            with patches.replaced(inner, "build", lambda variables: None):
                 scaler.build(optimizer_api.built_variables(inner))
-            finally:
-                del vars(inner)["build"]
         elif model.built:
             scaler.build(model.trainable_variables)
     _added_scalers.add(scaler)
@@ -72,7 +69,9 @@ def restore(model: keras.Layer) -> bool:
     optimizer = optimizer_of(model)
     if optimizer is None:
         return False
-    ours = [part for part in _parts(optimizer) if part in _fused_here]
+    parts = _parts(optimizer)
+    # A scaler gets its hooks from a fused inner optimizer too.
+    ours = parts if parts[-1] in _fused_here else [part for part in parts if part in _fused_here]
     for part in ours:
         _fused_here.discard(part)
         optimizers.unfuse(part)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.ops import moving, norm, norm_portable, routes
+from keras_fastnorm.ops import moving, norm, norm_moments, norm_portable, routes
 from keras_fastnorm.ops.norm_spec import Finish, Norm, read
 from keras_fastnorm.ops.routes import Route
 
@@ -65,7 +65,7 @@ def route_of(layer: keras.layers.BatchNormalization) -> Route:
 
 def _start_renorm(layer: keras.layers.BatchNormalization, spec: Norm) -> Finish:
     """Keras' own corrections and updates, around our statistics."""
-    dtype = norm_portable.statistics_dtype(spec.x)
+    dtype = norm_moments.statistics_dtype(spec.x)
     batch = norm_portable.batch_moments(spec)
     gamma, beta = keras_api.renorm_affine(layer, batch.mean, batch.variance, *spec.affine(dtype))
     state = [layer.moving_mean, layer.moving_variance]
@@ -76,5 +76,5 @@ def _start_renorm(layer: keras.layers.BatchNormalization, spec: Norm) -> Finish:
     bits = moving.finite_bits(batch.variance_or_nan)
     for variable, old in zip(state, before, strict=True):
         moving.assign_where(bits, variable, read(variable, dtype), old)
-    y = norm_portable.normalize(batch, gamma, beta, spec.epsilon, spec.rank, spec.axis)
+    y = norm_moments.normalize(batch, gamma, beta, spec.epsilon, spec.rank, spec.axis)
     return norm_portable.finisher(spec, y)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.optimizers import LossScaleOptimizer
 
+from keras_fastnorm import patches
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import routes, update_rules
 from keras_fastnorm.ops.routes import Route
@@ -79,7 +80,7 @@ def _overrides(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
 
 def _obstacle(optimizer: keras.Optimizer) -> str:
     """Why the optimizer must run its own update, or an empty string."""
-    if keras.backend.backend() != "tensorflow":
+    if keras.backend.backend() not in ("tensorflow", "torch"):
         return f"the {keras.backend.backend()} backend"
     if method := _overrides(optimizer, optimizer_api.UPDATE_METHODS):
         return f"{type(optimizer).__name__} has its own {method}"
@@ -117,11 +118,31 @@ def _defer(
 
 
 def _hooks_for(optimizer: keras.Optimizer) -> dict[str, Callable[..., Any]]:
+    scales = isinstance(optimizer, LossScaleOptimizer)
     if keras.backend.backend() != "tensorflow":
-        return {}
-    if isinstance(optimizer, LossScaleOptimizer):
+        return {} if scales or _obstacle(optimizer) else _torch_hooks(optimizer)
+    if scales:
         return _loss_scale_hooks(optimizer)
-    return {} if _obstacle(optimizer) else _step_hooks(optimizer)
+
+    def build(*args: Any, **kwargs: Any) -> None:
+        # `compile` may have put a loss scaler around us, which needs its hooks too.
+        if scaler := optimizer_api.scaler_building(optimizer):
+            FusedOptimizer(scaler)
+        patches.stock(optimizer, "build")(*args, **kwargs)
+
+    hooks = {} if _obstacle(optimizer) else _step_hooks(optimizer)
+    return hooks if "build" in vars(optimizer) else {**hooks, "build": build}
+
+
+def _torch_hooks(optimizer: keras.Optimizer) -> dict[str, Callable[..., Any]]:
+    from keras_fastnorm.ops import update_torch
+
+    def update_step(gradients: Sequence[Any], variables: Sequence[Any], rate: Any) -> None:
+        route = update_torch.update(optimizer, gradients, variables, rate)
+        if not keras_api.in_torch_compile():
+            _last_route[optimizer] = route
+
+    return {optimizer_api.UPDATE: update_step}
 
 
 def _step_hooks(optimizer: keras.Optimizer) -> dict[str, Callable[..., Any]]:
@@ -138,14 +159,14 @@ def _step_hooks(optimizer: keras.Optimizer) -> dict[str, Callable[..., Any]]:
             _last_route[optimizer] = route
             return
         gradients = gradients if scale is None else [scale.unscale(g) for g in gradients]
-        optimizer_api.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
+        patches.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
 
     def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         if optimizer.loss_scale_factor is not None:
             grads = _defer(optimizer, grads, trainable_variables, None)
-        optimizer_api.stock(optimizer, "apply")(grads, trainable_variables)
+        patches.stock(optimizer, "apply")(grads, trainable_variables)
 
     hooks: dict[str, Callable[..., Any]] = {optimizer_api.UPDATE: update_step}
     if not _overrides(optimizer, optimizer_api.PASS_METHODS):
@@ -161,7 +182,7 @@ def _loss_scale_hooks(scaler: LossScaleOptimizer) -> dict[str, Callable[..., Any
     def finite_step(gradients: Sequence[Any], variables: Any) -> None:
         inner = scaler.inner_optimizer
         if "apply" not in _hooks.get(inner, ()) or inner.loss_scale_factor is not None:
-            optimizer_api.stock(scaler, optimizer_api.FINITE_STEP)(gradients, variables)
+            patches.stock(scaler, optimizer_api.FINITE_STEP)(gradients, variables)
             return
         value = keras.ops.convert_to_tensor(scaler.dynamic_scale) + 0.0
         scale = _LossScale(value, lambda g: keras.ops.divide(g, value))

@@ -1,7 +1,8 @@
 """Replaces methods on one object, never on its class, so that it still saves as it did."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_fastnorm.compat import keras_api
@@ -28,6 +29,18 @@ def foreign(owner: object, name: str) -> bool:
 def stock(owner: object, name: str) -> Any:
     """The class's method, whatever the object has in its place."""
     return getattr(type(owner), name).__get__(owner)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method for a while, whoever else has replaced it."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = keras_api.no_autograph(function)
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(own)
 
 
 def remove_all(owner: object) -> bool:

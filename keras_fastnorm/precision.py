@@ -7,11 +7,12 @@ ends before the output. Only stock layers are switched, since we can't know what
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
+from keras_fastnorm import patches
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.layers import FusedBatchNormalization
 
@@ -166,22 +167,15 @@ def _call_order(model: keras.Model) -> list[keras.Layer]:
     order: list[keras.Layer] = []
     with contextlib.ExitStack() as stack:
         for child in keras_api.children(model):
-            stack.enter_context(_recording(child, order))
+            stack.enter_context(patches.replaced(child, "call", _recording(child, order)))
         return order if keras_api.trial_call(model) else []
 
 
-@contextlib.contextmanager
-def _recording(layer: keras.Layer, order: list[keras.Layer]) -> Iterator[None]:
-    own, call = vars(layer).get("call"), layer.call
+def _recording(layer: keras.Layer, order: list[keras.Layer]) -> Callable[..., Any]:
+    call = layer.call
 
     def record(*args: Any, **kwargs: Any) -> Any:
         order.append(layer)
         return call(*args, **kwargs)
 
-    vars(layer)["call"] = keras_api.no_autograph(record)
-    try:
-        yield
-    finally:
-        del vars(layer)["call"]
-        if own is not None:
-            vars(layer)["call"] = own
+    return record

@@ -61,6 +61,10 @@ def pack_outputs(graph: keras.Function, flat: list[Any]) -> Any:
     return keras.tree.pack_sequence_as(graph._outputs_struct, flat)
 
 
+def input_structure(graph: keras.Function) -> Any:
+    return graph._inputs_struct
+
+
 def copy_inputs(graph: keras.Function) -> Any:
     """New inputs like a graph's, in the same structure."""
 
@@ -70,7 +74,7 @@ def copy_inputs(graph: keras.Function) -> Any:
             return keras.layers.InputLayer.from_config(source.get_config()).output
         return keras.Input(batch_shape=tensor.shape, dtype=tensor.dtype, name=tensor.name)
 
-    return keras.tree.map_structure(copy, graph._inputs_struct)
+    return keras.tree.map_structure(copy, input_structure(graph))
 
 
 def replay(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) -> Any:

@@ -104,10 +104,19 @@ def trial_call(model: keras.Model, training: bool = True) -> bool:
     try:
         inputs = keras.tree.map_shape_structure(keras.KerasTensor, next(iter(shapes.values())))
         options = {"training": training} if model._call_has_training_arg else {}
-        backend.compute_output_spec(model.call, inputs, **options)
+        if keras.backend.backend() == "torch":  # its symbolic calls don't keep dtypes
+            with keras.StatelessScope(), symbolic_scope.SymbolicScope():
+                model.call(keras.tree.map_structure(_ones_like, inputs), **options)
+        else:
+            backend.compute_output_spec(model.call, inputs, **options)
     except Exception:  # the user's code may raise anything
         return False
     return True
+
+
+def _ones_like(tensor: keras.KerasTensor) -> Any:
+    batch = [min(size or 2, 2) for size in tensor.shape[:1]]
+    return keras.ops.ones([*batch, *(size or 64 for size in tensor.shape[1:])])
 
 
 def forget_traces(model: keras.Model) -> None:

@@ -4,10 +4,13 @@ Keras' step is: unscale, accumulate, clip, decay, all-reduce, update, average, c
 replace methods on one instance, never on a class, so that it still saves as the stock class.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import keras
+from keras.optimizers import LossScaleOptimizer
 
 # Accumulates, clips, decays, updates and averages: (gradients, variables).
 WHOLE_STEP = "_backend_apply_gradients"
@@ -19,7 +22,7 @@ FINITE_STEP = "_stateful_handle_finite_grads"
 # A class that overrides one of these has an update of its own.
 UPDATE_METHODS = (
     *("update_step", "assign", "assign_add", "assign_sub", UPDATE),
-    *("_distributed_tf_update_step", "_all_reduce_sum_gradients"),
+    *("_distributed_tf_update_step", "_all_reduce_sum_gradients", "_parallel_update_step"),
 )
 # And one that overrides these has its own passes around the update.
 PASS_METHODS = (
@@ -40,9 +43,21 @@ _SLOTS = {
 }
 
 
-def stock(optimizer: keras.Optimizer, method: str) -> Callable[..., Any]:
-    """The class's method, whatever the instance has in its place."""
-    return getattr(type(optimizer), method).__get__(optimizer)  # type: ignore[no-any-return]
+def has_foreach_update(optimizer: keras.Optimizer) -> bool:
+    """Whether Keras updates all variables at once, as most of its classes do on PyTorch."""
+    return hasattr(optimizer, "_parallel_update_step")
+
+
+def scaler_building(inner: keras.Optimizer) -> keras.Optimizer | None:
+    """The loss scaler whose `build` is running this optimizer's; nothing else leads to it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "build":
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, LossScaleOptimizer) and caller.inner_optimizer is inner:
+                return caller
+        frame = frame.f_back
+    return None
 
 
 def slots(optimizer: keras.Optimizer, name: str, indices: Sequence[int]) -> list[keras.Variable]:

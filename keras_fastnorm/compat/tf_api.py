@@ -11,6 +11,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
 
 Tracer = Literal["export", "vectorized_map", "keras_step", "unknown"]
 
@@ -78,3 +79,7 @@ def skipped_inputs(op: Any) -> Sequence[int]:
 
 def op_determinism() -> bool:
     return bool(config.is_op_determinism_enabled())
+
+
+def onednn_is_on() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())

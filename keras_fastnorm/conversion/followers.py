@@ -13,6 +13,7 @@ from keras_fastnorm.ops.activations import Activation
 from keras_fastnorm.ops.norm_spec import dtype_of
 
 LAYERS = (layers.Add, layers.Activation, layers.ReLU, layers.LeakyReLU)
+ADDS = (layers.Add, graph_api.AddOp)
 
 
 class Verdict(NamedTuple):
@@ -36,7 +37,7 @@ def judge(operation: Any, own: Any, others: Sequence[Any], dtype: str, added: bo
         reason = _layer_obstacle(operation, dtype)
         if reason:
             return Verdict(reason=f"{operation.name} {reason}")
-    if kind in (layers.Add, graph_api.AddOp):
+    if kind in ADDS:
         reason = "is a second add" if added else _add_obstacle(operation, own, others, dtype)
         return Verdict(reason=f"{operation.name} {reason}") if reason else Verdict(add=True)
     if kind in (layers.ReLU, graph_api.GeneralReluOp):

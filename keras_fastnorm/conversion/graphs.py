@@ -100,7 +100,7 @@ def _merge(node: Any, values: dict[int, Any], one_batch: bool) -> Pending | None
     ]
     merged = pending.merge(node.operation, others, one_batch)
     if merged.grew_from(pending):
-        return merged  # type: ignore[no-any-return]
+        return merged
     values[waiting[-1]] = merged.output()
     return None
 
@@ -111,13 +111,11 @@ def _may_grow(pending: Pending, step: Step) -> bool:
 
 def _closed(pending: Pending, step: Step) -> Pending:
     """Notes it if an add or an activation is left out because the output has other uses."""
-    if pending.activation is None:
-        for user in filter(None, step.users):
-            operation = user.operation
-            if isinstance(operation, (*followers.LAYERS, *graph_api.FOLLOWER_OPS)):
-                is_add = isinstance(operation, keras.layers.Add | graph_api.AddOp)
-                if not (is_add and pending.residual is not None):
-                    return replace(pending, reason=f"{operation.name}'s input is used elsewhere")
+    for operation in (user.operation for user in step.users if user and not pending.activation):
+        kind = type(operation)
+        second_add = kind in followers.ADDS and pending.residual is not None
+        if kind in (*followers.LAYERS, *graph_api.FOLLOWER_OPS) and not second_add:
+            return replace(pending, reason=f"{operation.name}'s input is used elsewhere")
     return pending
 
 

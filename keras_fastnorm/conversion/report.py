@@ -13,7 +13,6 @@ from keras_fastnorm.layers import FusedBatchNormalization, given_residual
 from keras_fastnorm.ops import activations
 from keras_fastnorm.ops.routes import Route
 
-_UNDER_XLA = Route("portable", "compiled by XLA, where the persistent mode has no effect")
 _NO_GRAPH = "in a subclassed call, only add and activation layers merge, and only when traced"
 
 
@@ -71,8 +70,14 @@ def report(model: keras.Layer) -> Report:
 def describe_optimizer(optimizer: keras.Optimizer, xla: bool) -> str:
     if not optimizers.is_fused(getattr(optimizer, "inner_optimizer", optimizer)):
         return "stock"
-    route = Route("portable", "compiled by XLA") if xla else optimizers.route_of(optimizer)
-    return route.name + f" ({route.reason})" * bool(route.reason)
+    route = (
+        Route("portable", f"compiled by {_compiler()}") if xla else optimizers.route_of(optimizer)
+    )
+    return str(route)
+
+
+def _compiler() -> str:
+    return "torch.compile" if keras.backend.backend() == "torch" else "XLA"
 
 
 def _norm_row(layer: keras.Layer, predicted: Outcome | None, xla: bool) -> Row:
@@ -86,7 +91,9 @@ def _norm_row(layer: keras.Layer, predicted: Outcome | None, xla: bool) -> Row:
             outcome = outcome._replace(reason="it has a hook, an activity regularizer or remat")
         elif predicted is None and outcome == Outcome():
             outcome = Outcome(reason=_NO_GRAPH)
-    route = _UNDER_XLA if xla else norm_call.route_of(layer)
+    route = norm_call.route_of(layer)
+    if xla and keras.backend.backend() != "jax":
+        route = Route("portable", f"compiled by {_compiler()}: the persistent mode has no effect")
     reason = "; ".join(filter(None, (route.reason, outcome.reason)))
     return Row(layer.name, route.name, outcome.fused_with, reason)
 

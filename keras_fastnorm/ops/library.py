@@ -11,7 +11,7 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from keras_fastnorm import notices
+from keras_fastnorm import hardware, notices
 
 _FILE = "libfastnorm_ops.so"
 
@@ -105,8 +105,8 @@ def _open(path: Path) -> Library:
 
 def _thread_count() -> int:
     """As many as TensorFlow gives one op, and no more than the cores we may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = hardware.cores()
     exported = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     asked = tf.config.threading.get_intra_op_parallelism_threads()
     asked = asked or (int(exported) if exported.isdigit() else 0)
-    return min(asked, cores or 1) if asked > 0 else cores or 1
+    return min(asked, cores) if asked > 0 else cores

@@ -1,5 +1,9 @@
 """Batch normalization in two steps: `start` takes the statistics, and its result finishes."""
 
+from types import ModuleType
+
+import keras
+
 from keras_fastnorm.ops import norm_portable, routes
 from keras_fastnorm.ops.norm_spec import Finish, Norm, dtype_of
 from keras_fastnorm.ops.routes import Route
@@ -16,12 +20,10 @@ def choose_route(norm: Norm) -> Route:
         return Route("portable", f"no kernel from {dtype} to {norm.output_dtype}")
     if norm.batch_statistics and norm.mask is not None:
         return Route("portable", "a mask")
-    if norm.batch_statistics and norm.across_replicas:
-        return Route("portable", "synchronized across replicas")
     if route.name == "framework":
-        from keras_fastnorm.ops import norm_framework
-
-        if reason := norm_framework.obstacle(norm):
+        if norm.batch_statistics and norm.across_replicas:
+            return Route("portable", "synchronized across replicas")
+        if reason := _framework().obstacle(norm):
             return Route("portable", reason)
     return route
 
@@ -29,14 +31,21 @@ def choose_route(norm: Norm) -> Route:
 def start(norm: Norm, route: Route) -> Finish:
     """Takes the statistics, and updates the moving ones, once.
 
-    The result may be called any number of times, each with its own residual and activation.
+    On TensorFlow the result may be called again, with another residual and activation.
     """
     if route.name == "native":
         from keras_fastnorm.ops import norm_native
 
         return norm_native.start(norm)
-    if route.name == "framework":
-        from keras_fastnorm.ops import norm_framework
+    finish: Finish = (_framework() if route.name == "framework" else norm_portable).start(norm)
+    return finish
 
-        return norm_framework.start(norm)
-    return norm_portable.start(norm)
+
+def _framework() -> ModuleType:
+    if keras.backend.backend() == "torch":
+        from keras_fastnorm.ops import norm_torch
+
+        return norm_torch
+    from keras_fastnorm.ops import norm_framework
+
+    return norm_framework

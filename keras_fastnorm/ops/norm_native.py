@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fastnorm.compat import keras_api, tf_api
-from keras_fastnorm.ops import library, moving, norm_portable
+from keras_fastnorm.ops import library, moving, norm_moments, norm_sync
 from keras_fastnorm.ops.activations import LINEAR, RELU, Activation
 from keras_fastnorm.ops.norm_spec import Finish, Norm
 
@@ -14,7 +14,14 @@ _ATTRIBUTES = ("axis", "epsilon", "activation", "parameter", "batch_statistics")
 
 def start(norm: Norm) -> Finish:
     gamma, beta = norm.affine("float32")
-    mean, variance = _batch_statistics(norm) if norm.batch_statistics else norm.moving("float32")
+    # Whether the apply op's gradient is to cover the statistics too.
+    own_statistics = norm.batch_statistics and not norm.across_replicas
+    if own_statistics:
+        mean, variance = _batch_statistics(norm)
+    elif norm.batch_statistics:
+        mean, variance = _shared_statistics(norm)
+    else:
+        mean, variance = norm.moving("float32")
 
     def finish(
         residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
@@ -35,7 +42,7 @@ def start(norm: Norm) -> Finish:
             epsilon=norm.epsilon,
             activation=activation.name,
             parameter=activation.parameter,
-            batch_statistics=norm.batch_statistics,
+            batch_statistics=own_statistics,
         )
 
     return finish
@@ -43,17 +50,30 @@ def start(norm: Norm) -> Finish:
 
 def _batch_statistics(norm: Norm) -> tuple[tf.Tensor, tf.Tensor]:
     ops = library.require().ops
-    x = tf.stop_gradient(norm.x)  # the apply op's gradient covers the statistics too
+    x = tf.stop_gradient(norm.x)
     handles = _writable_handles(norm)
     if handles:
         mean, variance = ops.fast_norm_moving_moments(
             *handles, x, axis=norm.axis, keep=norm.momentum, rate=1.0 - norm.momentum
         )
         return mean, variance
-    mean, variance = ops.fast_norm_moments(x, axis=norm.axis)
+    mean, variance = _moments(norm, x)
+    moving.update(norm, mean, variance)
+    return mean, variance
+
+
+def _shared_statistics(norm: Norm) -> tuple[tf.Tensor, tf.Tensor]:
+    count = tf.size(norm.x, tf.int64) // norm.channels
+    merged = norm_sync.merge(*_moments(norm, norm.x), count)
+    mean, variance, count = (tf.cast(value, tf.float32) for value in merged)
+    moving.update(norm, mean, variance * (count / count))  # NaN for an empty batch
+    return mean, variance
+
+
+def _moments(norm: Norm, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    mean, variance = library.require().ops.fast_norm_moments(x, axis=norm.axis)
     mean.set_shape([norm.channels])
     variance.set_shape([norm.channels])
-    moving.update(norm, mean, variance)
     return mean, variance
 
 
@@ -72,8 +92,23 @@ def _activation(op: Any) -> Activation:
     return Activation(name, float(op.get_attr("parameter")))
 
 
-tf.no_gradient("FastNormMoments")
 tf.no_gradient("FastNormMovingMoments")
+
+
+@tf.RegisterGradient("FastNormMoments")
+def _moments_gradient(op: Any, dmean: Any, dvariance: Any) -> tf.Tensor:
+    """(dmean + 2 * dvariance * (x - mean)) / n, which is a norm with a variance of 1."""
+    x, mean = op.inputs[0], op.outputs[0]
+    share = tf.cast(tf.size(mean, tf.int64) / tf.size(x, tf.int64), tf.float32)
+    slope, offset = (tf.zeros_like(mean) if d is None else d * share for d in (dvariance, dmean))
+    return library.require().ops.fast_norm_apply(
+        *(x, mean, tf.ones_like(mean), 2 * slope, offset, []),
+        axis=op.get_attr("axis"),
+        epsilon=0.0,
+        activation=LINEAR.name,
+        parameter=0.0,
+        batch_statistics=False,
+    )
 
 
 @tf.RegisterGradient("FastNormApply")
@@ -118,11 +153,11 @@ def _plain_backward(
         norm_tape.watch([x, gamma, beta])
         wide = tf.cast(x, tf.float32)
         if op.get_attr("batch_statistics"):
-            batch = norm_portable.moments(wide, rank, axis)
+            batch = norm_moments.moments(wide, rank, axis)
         else:
-            centered = wide - norm_portable.along(mean, rank, axis)
-            batch = norm_portable.Moments(mean, variance, centered, drift=0.0, count=None)
-        normalized = norm_portable.normalize(batch, gamma, beta, op.get_attr("epsilon"), rank, axis)
+            centered = wide - norm_moments.along(mean, rank, axis)
+            batch = norm_moments.Moments(mean, variance, centered, drift=0.0, count=None)
+        normalized = norm_moments.normalize(batch, gamma, beta, op.get_attr("epsilon"), rank, axis)
     z = normalized
     if saved:
         other = tf.cast(saved[0], tf.float32)

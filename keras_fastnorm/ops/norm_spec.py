@@ -33,7 +33,11 @@ class Norm:
     def across_replicas(self) -> bool:
         if not self.synchronized:
             return False
-        from keras_fastnorm.ops import tf_context  # Keras synchronizes only on TensorFlow
+        if keras.backend.backend() != "tensorflow":
+            raise NotImplementedError(  # as in Keras
+                f"Argument synchronized=True is not supported with {keras.backend.backend()}."
+            )
+        from keras_fastnorm.ops import tf_context
 
         return tf_context.replicas() > 1
 

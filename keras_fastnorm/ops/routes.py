@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import keras
 
+from keras_fastnorm.compat import keras_api
+
 VARIABLE = "KERAS_FASTNORM_ROUTE"
 Name = Literal["native", "framework", "portable"]
 
@@ -12,6 +14,9 @@ Name = Literal["native", "framework", "portable"]
 class Route(NamedTuple):
     name: Name
     reason: str = ""  # why it is not the best one for this backend and device
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})" if self.reason else self.name
 
 
 def forced() -> str:
@@ -32,6 +37,11 @@ def choose(tensor: Any = None, *, training: bool = True) -> Route:
     if wanted == "portable":
         return Route("portable", f"{VARIABLE}=portable")
     backend = keras.backend.backend()
+    if wanted == "native" and backend != "tensorflow":
+        raise ValueError(f"{VARIABLE}=native needs the TensorFlow backend. Received: {backend}")
+    if backend == "torch":
+        compiling = keras_api.in_torch_compile()
+        return Route("portable", "compiled by torch.compile") if compiling else Route("framework")
     if backend != "tensorflow":
         return Route("portable", f"the {backend} backend")
 

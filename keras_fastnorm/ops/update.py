@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_fastnorm import patches
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import (
     all_reduce,
@@ -65,7 +66,7 @@ def update(
 ) -> Route:
     """All-reduces and updates; Keras has run the passes before these."""
     route = choose_route(variables[0])
-    stock = optimizer_api.stock(optimizer, optimizer_api.UPDATE)
+    stock = patches.stock(optimizer, optimizer_api.UPDATE)
     if route.name == "portable":
         stock(gradients, variables, rate)
         return route
@@ -83,7 +84,7 @@ def update(
 
 def all_finite(optimizer: keras.Optimizer, gradients: Sequence[Any]) -> tf.Tensor:
     """Whether every replica's gradients are finite, so that all take the step or all skip it."""
-    stock = optimizer_api.stock(optimizer, "check_finite")
+    stock = patches.stock(optimizer, "check_finite")
     dense: list[Any] = []
     others: list[Any] = []
     for gradient in gradients:

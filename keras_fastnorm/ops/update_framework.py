@@ -82,4 +82,4 @@ def _compiled_update(fused: Batch) -> Callable[..., None]:
         return run  # compiling again for each new value would cost more than it saves
     if local not in programs:
         programs[local] = settings, tf.function(run, jit_compile=True, autograph=False)
-    return programs[local][1]  # type: ignore[no-any-return]
+    return programs[local][1]

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_fastnorm import patches
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import all_reduce, library, tf_context, update_batch, update_rules
 from keras_fastnorm.ops.update_batch import Batch, float32
@@ -14,9 +15,9 @@ from keras_fastnorm.ops.update_batch import Batch, float32
 def can_take_whole_step(optimizer: keras.Optimizer, fused: Batch, rest: Batch) -> bool:
     if not optimizer.gradient_accumulation_steps:
         return bool(fused)
-    # Keras resets every accumulator, and accumulates before it all-reduces.
+    # Keras resets every accumulator. It also clips each replica's own, where ours hold the sum.
     everything = not rest and len(fused.variables) == len(optimizer_api.built_variables(optimizer))
-    return everything and tf_context.replicas() == 1
+    return everything and (tf_context.replicas() == 1 or _clipping(optimizer)[0] == "none")
 
 
 def whole_step(optimizer: keras.Optimizer, fused: Batch, rest: Batch, loss_scale: Any) -> None:
@@ -52,7 +53,7 @@ def whole_step(optimizer: keras.Optimizer, fused: Batch, rest: Batch, loss_scale
         elif clipping != "none":
             rest.gradients = optimizer_api.clip(optimizer, rest.gradients)
         optimizer_api.decay(optimizer, rest.variables)
-        optimizer_api.stock(optimizer, optimizer_api.UPDATE)(rest.gradients, rest.variables, rate)
+        patches.stock(optimizer, optimizer_api.UPDATE)(rest.gradients, rest.variables, rate)
     if optimizer.use_ema:
         _average(optimizer)
 

@@ -1,0 +1,107 @@
+"""A batch's statistics, and the norm by them, in plain ops."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_fastnorm.ops.norm_spec import dtype_of
+
+
+class Moments(NamedTuple):
+    """A batch's statistics, as vectors. For an empty batch they are zero."""
+
+    mean: Any
+    variance: Any
+    shifted: Any  # x - shift, for a constant shift near the mean
+    drift: Any  # mean - shift
+    count: Any
+
+    @property
+    def variance_or_nan(self) -> Any:
+        """NaN for an empty batch, so that the moving statistics ignore it."""
+        if isinstance(self.count, int):
+            return self.variance if self.count else self.variance * math.nan
+        return self.variance * (self.count / self.count)
+
+
+def statistics_dtype(x: Any) -> str:
+    return "float64" if dtype_of(x) == "float64" else "float32"
+
+
+def other_axes(rank: int, axis: int) -> tuple[int, ...]:
+    return tuple(i for i in range(rank) if i != axis)
+
+
+def along(vector: Any, rank: int, axis: int) -> Any:
+    """A per-channel vector, shaped to broadcast against the input."""
+    return vector if axis == rank - 1 else ops.reshape(vector, [-1] + [1] * (rank - 1 - axis))
+
+
+def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = False) -> Moments:
+    """One pass of sums about a rough mean, which keeps them from cancelling.
+
+    Differentiated as it stands, this takes two sums backward, to any order and in any mode.
+    """
+    axes = other_axes(rank, axis)
+    shape, count = ops.shape(x), count_of(x, axes)
+
+    def total(values: Any) -> Any:
+        return ops.sum(values, axes) if axes else values
+
+    if mask is not None:
+        # As in Keras, masked statistics are never synchronized.
+        mask = ops.broadcast_to(ops.cast(ops.expand_dims(mask, -1), "bool"), shape)
+        divisor = total(ops.cast(mask, x.dtype)) + keras.config.epsilon()
+        mean = total(ops.where(mask, x, 0)) / divisor
+        centered = x - along(mean, rank, axis)
+        variance = total(ops.square(ops.where(mask, centered, 0))) / divisor
+        return Moments(mean, variance, centered, 0.0, count)
+
+    shift = rough_mean(x, axes)
+    shifted = x - along(shift, rank, axis)
+    drift = total(shifted) / _at_least_one(count)
+    # abs, since rounding can leave a constant channel's variance just below zero.
+    variance = ops.abs(total(ops.square(shifted)) / _at_least_one(count) - ops.square(drift))
+    if synchronize:
+        from keras_fastnorm.ops import norm_sync
+
+        origin = ops.cast(shift, "float64")
+        mean, *others = norm_sync.merge(origin + ops.cast(drift, "float64"), variance, count)
+        drift, variance, count = (ops.cast(value, x.dtype) for value in (mean - origin, *others))
+    return Moments(shift + drift, variance, shifted, drift, count)
+
+
+def count_of(x: Any, axes: Sequence[int]) -> Any:
+    """Elements per channel: an int if that is known while tracing."""
+    sizes = ops.shape(x)
+    dtype = statistics_dtype(x)
+    return math.prod(
+        n if isinstance(n, int) else ops.cast(n, dtype) for n in (sizes[i] for i in axes)
+    )
+
+
+def _at_least_one(count: Any) -> Any:
+    return max(count, 1) if isinstance(count, int) else ops.maximum(count, 1.0)
+
+
+def rough_mean(x: Any, axes: Sequence[int]) -> Any:
+    """The mean of at least an eighth of each channel, as a constant.
+
+    Whatever the data, it is within sqrt(7) deviations of the true mean, so that the variance loses
+    at most three bits, and in practice none. The batch axis is not cut: it may be sharded.
+    """
+    x = ops.stop_gradient(x)
+    axis = next((i for i in axes if i and isinstance(x.shape[i], int) and x.shape[i] > 1), None)
+    if axis is not None:
+        length = math.ceil(x.shape[axis] / 8)
+        start = (x.shape[axis] - length) // 2  # an image's edges are not typical of it
+        x = x[(slice(None),) * axis + (slice(start, start + length),)]
+    return (ops.sum(x, axes) if axes else x) / _at_least_one(count_of(x, axes))
+
+
+def normalize(batch: Moments, gamma: Any, beta: Any, epsilon: float, rank: int, axis: int) -> Any:
+    scale = ops.rsqrt(batch.variance + epsilon) * gamma
+    return batch.shifted * along(scale, rank, axis) + along(beta - batch.drift * scale, rank, axis)
