@@ -1,6 +1,11 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin on the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+if os.environ.get("KERAS_BACKEND") == "jax":
+    # These tests compile thousands of tiny programs. This leaves XLA's own passes on.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import keras
 import pytest
@@ -17,12 +22,14 @@ ROUTES = {
 if BACKEND == "tensorflow":
     import tensorflow as tf
 
+    collect_ignore = ["jax_backend", "torch_backend"]
     # Two logical CPUs for the tests of tf.distribute; it must be set before anything runs.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
 else:
-    collect_ignore = ["tensorflow_backend", "examples"]
+    collect_ignore = ["tensorflow_backend", "examples", "benchmarks"]
+    collect_ignore.append("torch_backend" if BACKEND == "jax" else "jax_backend")
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from keras import layers, ops
 from keras_fastnorm import FusedBatchNormalization, norm_call
 
 BACKEND = keras.backend.backend()
+BEST_ROUTE = {"tensorflow": "native", "torch": "framework", "jax": "portable"}[BACKEND]
 
 
 def normal(shape, seed=0, mean=0.0, deviation=1.0):
@@ -177,7 +178,9 @@ def hard_input(case):
 def assert_no_less_accurate(fused, stock, exact):
     """Compares root-mean-square errors, beyond the few ulps that the order of a sum decides."""
     for ours, theirs, truth in zip(*map(keras.tree.flatten, (fused, stock, exact)), strict=True):
-        our_error, their_error = (np.sqrt(np.mean((to_numpy(v) - truth) ** 2)) for v in (ours, theirs))
+        our_error, their_error = (
+            np.sqrt(np.mean((to_numpy(v) - truth) ** 2)) for v in (ours, theirs)
+        )
         assert our_error <= their_error + 4 * 2.0**-23 * np.abs(truth).max()
 
 

@@ -109,7 +109,9 @@ def test_before_or_after_backup_and_restore(tmp_path, order):
 def tabular():
     ids, large = keras.Input((1,)), keras.Input((2,))
     scaled = layers.Normalization(mean=1e5, variance=1e6, name="scale")(large)
-    embedded = layers.Flatten(name="flat")(layers.Embedding(1100, 4, name="embed")(layers.Reshape((1,), name="ids")(ids)))
+    embedded = layers.Flatten(name="flat")(
+        layers.Embedding(1100, 4, name="embed")(layers.Reshape((1,), name="ids")(ids))
+    )
     x = layers.Concatenate(name="join")([scaled, embedded])
     x = layers.BatchNormalization(name="norm")(layers.Dense(8, name="hidden")(x))
     model = keras.Model([ids, large], layers.Dense(1, name="out")(x) * 2)
@@ -145,7 +147,9 @@ def test_nested_models_and_users_layers():
     inner = keras.Sequential([layers.Conv2D(4, 1, name="conv"), layers.ReLU(name="relu")])
     head = keras.Sequential([layers.Dense(4, name="dense"), layers.Dense(4, name="out")])
     first = [keras.Input((8, 8, 3)), layers.Rescaling(0.5), layers.MaxPooling2D(2)]
-    model = keras.Sequential([*first, inner, OwnDense(4), layers.GlobalMaxPooling2D(name="pool"), head])
+    model = keras.Sequential(
+        [*first, inner, OwnDense(4), layers.GlobalMaxPooling2D(name="pool"), head]
+    )
     model.compile("sgd", LOSS)
     fit(model, FastNormCallback("mixed_bfloat16"))
     found = dtypes(model) | dtypes(inner) | dtypes(head)

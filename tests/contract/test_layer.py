@@ -10,11 +10,11 @@ from support import (
     BACKEND,
     NormPair,
     assert_close,
-    dtype_of,
     assert_no_less_accurate,
-    hard_input,
+    dtype_of,
     exact_pass,
     forward_backward,
+    hard_input,
     normal,
     route_of,
     to_numpy,
@@ -182,7 +182,11 @@ def test_regularizers_and_constraints(route):
     assert to_numpy(pair.fused.gamma).min() == 0
 
 
-SPECIAL = [{}, {"axis": 1}, pytest.param({"renorm": True}, marks=pytest.mark.skipif(not HAS_RENORM, reason="no renorm"))]
+SPECIAL = [
+    {},
+    {"axis": 1},
+    pytest.param({"renorm": True}, marks=pytest.mark.skipif(not HAS_RENORM, reason="no renorm")),
+]
 
 
 @pytest.mark.parametrize("options", SPECIAL, ids=str)

@@ -71,7 +71,11 @@ def test_the_persistent_mode_asked_for_too_late():
 @pytest.mark.parametrize("entry", [fastnorm.setup, fastnorm.FastNormCallback])
 @pytest.mark.parametrize(
     "bad",
-    [{"precision": "fp16"}, {"persistent": "no"}, *({"conv_workspace_mb": v} for v in (-1, 1.5, True))],
+    [
+        {"precision": "fp16"},
+        {"persistent": "no"},
+        *({"conv_workspace_mb": v} for v in (-1, 1.5, True)),
+    ],
     ids=str,
 )
 def test_bad_arguments_change_nothing(entry, bad):

@@ -9,9 +9,9 @@ from support import (
     NormPair,
     assert_close,
     assert_no_less_accurate,
-    hard_input,
     exact_pass,
     forward_backward,
+    hard_input,
     images,
     normal,
     residual_network,
@@ -21,6 +21,7 @@ from tensorflow.python.framework import config
 from tf_support import native, per_replica, traced_ops, two_replicas
 
 from keras_fastnorm import FusedBatchNormalization, norm_call
+from keras_fastnorm.ops import tf_context
 
 SHAPE = (4, 3, 2, 5)
 X, R = tf.constant(normal(SHAPE)), tf.constant(normal(SHAPE, 5))
@@ -72,7 +73,9 @@ def test_the_training_graph(route):
     assert not {"Where", "Select", "SelectV2", "If", "StatelessIf", "Switch"} & set(forward)
     assert ("AssignVariableOp" in forward) == (route != "native")
     ops = traced_ops(step_of(pair.fused, pair.call_fused), UNKNOWN, UNKNOWN)
-    assert [name for name, op in BACKWARD_OP.items() if op in ops] == [route] * (route != "portable")
+    assert [name for name, op in BACKWARD_OP.items() if op in ops] == [route] * (
+        route != "portable"
+    )
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -91,14 +94,16 @@ def test_native_route_makes_no_float32_copy(policy):
 
 def test_residual_mismatch_seen_only_when_run(route):
     run = tf.function(NormPair(SHAPE).call_fused, input_signature=[UNKNOWN] * 2)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"4,? 3,? 2,? 5.*1,? 3,? 2,? 5"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"4\D+3\D+2\D+5.*1\D+3\D+2\D+5"):
         run(X, R[:1])
 
 
 def test_xla_gets_plain_ops_whatever_is_forced(route):
     pair = NormPair(SHAPE, "relu")
     assert_close(*both(pair, lambda *s: tf.function(step_of(*s), jit_compile=True)(X, R)))
-    assert norm_call.last_route[pair.fused] == ("portable", "compiled by XLA") or route == "portable"
+    assert (
+        norm_call.last_route[pair.fused] == ("portable", "compiled by XLA") or route == "portable"
+    )
 
 
 def test_auto_clustering_gets_plain_ops():
@@ -247,7 +252,25 @@ def test_replicas(route, synchronized):
     layer, *fused = on_replicas(FusedBatchNormalization, shards, synchronized=synchronized)
     _, *stock = on_replicas(keras.layers.BatchNormalization, shards, synchronized=synchronized)
     assert_close(fused, stock)
-    assert route_of(layer) == ("portable" if synchronized else route)
+    assert route_of(layer) == ("portable" if synchronized and route == "framework" else route)
+
+
+def test_synchronizing_takes_one_all_reduce_each_way(route, monkeypatch):
+    calls, reduce = [], tf_context.sum_over_replicas
+
+    def counted(values):
+        @tf.custom_gradient
+        def mark(v):
+            return v, lambda dv: calls.append("backward") or dv
+
+        calls.append("forward")
+        return mark(reduce(values))
+
+    monkeypatch.setattr(tf_context, "sum_over_replicas", counted)
+    x = normal(SHAPE, mean=1e4)
+    _, _, (_, variances) = on_replicas(FusedBatchNormalization, [x[:1], x[1:]], synchronized=True)
+    assert sorted(calls) == ["backward"] * 2 + ["forward"] * 2  # on each of two replicas
+    assert_close(variances, [0.5 + 0.5 * np.float64(x).var((0, 1, 2))] * 2, 1e-3)
 
 
 @pytest.mark.parametrize("synchronized", [False, True])

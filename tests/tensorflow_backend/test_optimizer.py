@@ -1,96 +1,16 @@
-"""The fused optimizer gives stock's weights and state, on every route."""
-
-import inspect
+"""What only TensorFlow has: sparse gradients, graphs, and the native kernels."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
-from optimizer_table import SHAPES, WITH_KERNEL, Twins
+from optimizer_table import EVERYTHING, OPTIONS, RULES, WITH_KERNEL, Twins, adam
 from support import assert_close, normal
 from tf_support import traced_ops
 
 from keras_fastnorm import FusedOptimizer, optimizers
 from keras_fastnorm.ops import library
-
-RULES = pytest.mark.parametrize("make", WITH_KERNEL.values(), ids=WITH_KERNEL)
-OPTIONS = {
-    "clipnorm": {"clipnorm": 2.0},
-    "clipvalue": {"clipvalue": 0.5},
-    "global_clipnorm": {"global_clipnorm": 2.0},
-    "decay": {"weight_decay": 0.3},
-    "ema": {"use_ema": True, "ema_momentum": 0.8},
-    "ema_overwrite": {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 2},
-    "accumulation": {"gradient_accumulation_steps": 3},
-    "loss_scale_factor": {"loss_scale_factor": 8.0},
-    "schedule": {"learning_rate": keras.optimizers.schedules.CosineDecay(0.05, 6)},
-    "callable_rate": {"learning_rate": lambda: 0.02},
-}
-EVERYTHING = {
-    **OPTIONS["global_clipnorm"], **OPTIONS["decay"], **OPTIONS["ema_overwrite"],
-    **OPTIONS["accumulation"], **OPTIONS["loss_scale_factor"], **OPTIONS["schedule"],
-}
-ALL_OPTIONS = pytest.mark.parametrize("options", [{}, *OPTIONS.values()], ids=["none", *OPTIONS])
-
-
-def adam(**options):
-    return lambda: keras.optimizers.Adam(**{"learning_rate": 0.01, **options})
-
-
-@RULES
-def test_fifty_steps(route, make):
-    Twins(lambda: make(0.01)).run(50, traced=True).check(route)
-
-
-def built_in_without_kernel():
-    known = {make.func for make in WITH_KERNEL.values()} | {keras.Optimizer, LossScaleOptimizer}
-    classes = [c for _, c in inspect.getmembers(keras.optimizers, inspect.isclass)]
-    usable = [c for c in classes if "learning_rate" in inspect.signature(c).parameters]
-    return [c for c in usable if issubclass(c, keras.Optimizer) and c not in known]
-
-
-class OwnUpdate(keras.optimizers.Adam):
-    def update_step(self, gradient, variable, learning_rate):
-        super().update_step(gradient * 0.5 + 1, variable, learning_rate)
-
-
-@pytest.mark.parametrize("cls", [*built_in_without_kernel(), OwnUpdate])
-def test_a_rule_with_no_kernel_runs_its_own_code(cls):
-    twins = Twins(cls, [(3, 4), (5,)]).run(50, traced=True)
-    twins.check("portable", 0)
-    assert cls.__name__ in optimizers.route_of(twins.fused).reason
-
-
-class OwnClipping(keras.optimizers.Adam):
-    def _clip_gradients(self, grads):
-        return [tf.tanh(g) for g in grads]
-
-
-class OwnApply(keras.optimizers.Adam):
-    def apply(self, grads, trainable_variables=None):
-        super().apply([g + 1.0 for g in grads], trainable_variables)
-
-
-@pytest.mark.parametrize("cls", [OwnClipping, OwnApply])
-@pytest.mark.parametrize("scaler", [False, True])
-def test_a_subclass_keeps_its_other_overrides(route, cls, scaler):
-    def make():
-        inner = cls(0.01, epsilon=0.1, loss_scale_factor=4.0)
-        return LossScaleOptimizer(inner, 2.0) if scaler else inner
-
-    Twins(make).run(3).check(route)
-
-
-@ALL_OPTIONS
-@pytest.mark.parametrize("traced", [False, True])
-def test_options(route, options, traced):
-    Twins(adam(epsilon=0.1, **options)).run(7, traced=traced).check(route)
-
-
-@RULES
-def test_all_options_at_once(make):
-    Twins(lambda: make(**EVERYTHING)).run(7).check("native")
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -109,17 +29,12 @@ def test_random_rules_shapes_and_options(seed):
         compiled.select_isa(compiled.supported_isas[0])
 
 
-def test_decay_exclusions_and_constraints(route):
-    twins = Twins(adam(weight_decay=2.0))
-    for optimizer, variables in twins.sides:
-        optimizer.exclude_from_weight_decay(var_list=[variables[2]], var_names=["v3"])
-        variables[5].constraint = keras.constraints.NonNeg()
-    twins.run(4).check(route)
-
-
 def sparse(gradients, step):
     values = tf.constant(normal((3, 131), step))
-    return [*gradients[:-1], tf.IndexedSlices(values, tf.constant([4, 9, 4]), tf.constant([130, 131]))]
+    return [
+        *gradients[:-1],
+        tf.IndexedSlices(values, tf.constant([4, 9, 4]), tf.constant([130, 131])),
+    ]
 
 
 @RULES
@@ -130,15 +45,6 @@ def test_sparse_gradients_with_repeated_indices(route, make):
 @pytest.mark.parametrize("name", sorted(set(OPTIONS) - {"loss_scale_factor"}))  # stock fails there
 def test_sparse_gradients_with_options(name):
     Twins(adam(epsilon=0.1, **OPTIONS[name])).run(4, sparse).check("native")
-
-
-@ALL_OPTIONS
-@pytest.mark.filterwarnings("ignore:Gradients do not exist")
-def test_missing_gradients(route, options):
-    def some(gradients, step):
-        return [None if i == step % 6 else g for i, g in enumerate(gradients)]
-
-    Twins(adam(**options)).run(7, some).check(route)
 
 
 @pytest.mark.parametrize("options", ["decay", "clipnorm", "ema", "accumulation"])
@@ -165,14 +71,6 @@ def test_tf_variables(route):
     Twins(adam(weight_decay=0.1), variable=tf.Variable).run(3).check(route)
 
 
-@pytest.mark.parametrize("picks", [[5, 2], [2, 3, 2]], ids=["subset", "repeated"])
-def test_some_of_the_variables(route, picks):
-    twins = Twins(adam(use_ema=True, weight_decay=0.0)).run(1)
-    for optimizer, variables in twins.sides:
-        optimizer.apply([normal(SHAPES[i]) for i in picks], [variables[i] for i in picks])
-    twins.check(route)
-
-
 def test_an_earlier_read_is_unchanged(route):
     twins = Twins(adam(use_ema=True)).run(1)
     optimizer, variables = twins.sides[0]
@@ -180,39 +78,6 @@ def test_an_earlier_read_is_unchanged(route):
     expected = [read.numpy().copy() for read in reads]
     twins.run(1).check(route)
     assert_close(reads, expected, 0)
-
-
-@pytest.mark.parametrize("name", ["adam", "rmsprop"])
-def test_settings_changed_between_eager_steps(route, name):
-    twins = Twins(WITH_KERNEL[name]).run(2)
-    for optimizer, _ in twins.sides:
-        optimizer.learning_rate, optimizer.epsilon, optimizer.loss_scale_factor = 0.1, 0.5, 2.0
-    twins.run(2).check(route)
-
-
-def overflowing(gradients, step):
-    scaled = [g * 1024.0 for g in gradients]
-    if step in (1, 5):
-        scaled[3] += [0, 0, 0, 0, np.inf if step == 1 else np.nan]
-    return scaled
-
-
-def inside(scaler):
-    FusedOptimizer(scaler.inner_optimizer)
-    return scaler
-
-
-@pytest.mark.parametrize("wrap", [FusedOptimizer, inside])
-@pytest.mark.parametrize("options", [{}, {**EVERYTHING, "loss_scale_factor": None}], ids=["", "all"])
-@pytest.mark.parametrize("traced", [False, True])
-def test_loss_scaling(route, wrap, options, traced):
-    def make():
-        return LossScaleOptimizer(adam(epsilon=0.1, **options)(), 1024.0, dynamic_growth_steps=3)
-
-    twins = Twins(make, wrap=wrap).run(8, overflowing, traced=traced)
-    twins.check(route)
-    assert int(twins.fused.inner_optimizer.variables[0].numpy()) == 6
-    assert float(twins.fused.dynamic_scale.numpy()) == 512
 
 
 def test_loss_scaling_with_sparse_gradients(route):
@@ -292,16 +157,3 @@ def test_a_gradient_of_the_wrong_shape():
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\(2, 3\).*\(3, 2\)"):
         step(tf.ones((3, 2)))
     assert_close(variable, np.ones((2, 3)), 0)
-
-
-def test_the_result_is_the_stock_object():
-    optimizer = keras.optimizers.AdamW()
-    assert FusedOptimizer(FusedOptimizer(optimizer)) is optimizer
-    assert type(optimizer) is keras.optimizers.AdamW
-    assert type(FusedOptimizer("sgd")) is keras.optimizers.SGD
-
-
-@pytest.mark.parametrize("bad", [None, 3, keras.optimizers.Adam, "adma"], ids=str)
-def test_bad_argument(bad):
-    with pytest.raises((TypeError, ValueError), match=r"Received|adma"):
-        FusedOptimizer(bad)

@@ -61,6 +61,7 @@ def test_compile_adds_loss_scaling_once(route):
     assert type(model.optimizer) is LossScaleOptimizer
     assert type(model.optimizer.inner_optimizer) is keras.optimizers.AdamW
     assert_close(fit(model), fit(compiled(False, epsilon=0.01)), 2.0**-10)
+    assert optimizers.is_fused(model.optimizer)
     assert optimizers.route_of(model.optimizer).name == route
 
 
@@ -111,7 +112,8 @@ def test_the_wrappers_files_load_without_this_package(tmp_path):
             lambda: checkpoint.read(f"{folder}/ckpt"),
             lambda: print("same"),
         ):
-            for v, expected in zip(variables, np.load(f"{folder}/expected.npz").values(), strict=True):
+            values = np.load(f"{folder}/expected.npz").values()
+            for v, expected in zip(variables, values, strict=True):
                 np.testing.assert_array_equal(v.numpy(), expected)
                 v.assign(v * 0)
             load()

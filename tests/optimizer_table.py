@@ -3,10 +3,9 @@
 import functools
 
 import keras
-import numpy as np
-import tensorflow as tf
+import pytest
 from keras import optimizers as stock
-from support import assert_close, normal
+from support import BACKEND, assert_close, normal, to_numpy
 
 from keras_fastnorm import FusedOptimizer, optimizers
 
@@ -27,10 +26,36 @@ WITH_KERNEL = {
     "lamb": _(stock.Lamb),
 }
 SHAPES = [(), (1,), (7,), (3, 3, 2, 5), (0, 3), (130, 131)]
+RULES = pytest.mark.parametrize("make", WITH_KERNEL.values(), ids=WITH_KERNEL)
+OPTIONS = {
+    "clipnorm": {"clipnorm": 2.0},
+    "clipvalue": {"clipvalue": 0.5},
+    "global_clipnorm": {"global_clipnorm": 2.0},
+    "decay": {"weight_decay": 0.3},
+    "ema": {"use_ema": True, "ema_momentum": 0.8},
+    "ema_overwrite": {"use_ema": True, "ema_momentum": 0.8, "ema_overwrite_frequency": 2},
+    "accumulation": {"gradient_accumulation_steps": 3},
+    "loss_scale_factor": {"loss_scale_factor": 8.0},
+    "schedule": {"learning_rate": keras.optimizers.schedules.CosineDecay(0.05, 6)},
+    "callable_rate": {"learning_rate": lambda: 0.02},
+}
+EVERYTHING = {
+    **OPTIONS["global_clipnorm"],
+    **OPTIONS["decay"],
+    **OPTIONS["ema_overwrite"],
+    **OPTIONS["accumulation"],
+    **OPTIONS["loss_scale_factor"],
+    **OPTIONS["schedule"],
+}
+ALL_OPTIONS = pytest.mark.parametrize("options", [{}, *OPTIONS.values()], ids=["none", *OPTIONS])
+
+
+def adam(**options):
+    return lambda: keras.optimizers.Adam(**{"learning_rate": 0.01, **options})
 
 
 def state_of(optimizer):
-    return [v.numpy().astype("float64") for v in optimizer.variables]
+    return [to_numpy(v) for v in optimizer.variables]
 
 
 class Twins:
@@ -49,10 +74,13 @@ class Twins:
             if not optimizer.built:
                 optimizer.build(variables)
             apply = functools.partial(self._apply, optimizer, variables)
-            apply = tf.function(apply, **options) if traced else apply
+            if traced and BACKEND == "tensorflow":
+                import tensorflow as tf
+
+                apply = tf.function(apply, **options)
             for step in range(self.steps_taken, self.steps_taken + steps):
                 gradients = [
-                    tf.cast(normal(v.shape, 100 * step + i + 50), v.dtype)
+                    keras.ops.cast(normal(v.shape, 100 * step + i + 50), v.dtype)
                     for i, v in enumerate(variables)
                 ]
                 apply(edit(gradients, step))
@@ -64,6 +92,6 @@ class Twins:
         optimizer.apply_gradients(zip(gradients, variables, strict=True))
 
     def check(self, route, tolerance=1e-5):
-        results = [([np.float64(v) for v in vs], state_of(o)) for o, vs in self.sides]
+        results = [([to_numpy(v) for v in vs], state_of(o)) for o, vs in self.sides]
         assert_close(*results, tolerance)
         assert optimizers.route_of(self.fused).name == route

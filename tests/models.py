@@ -1,0 +1,118 @@
+"""Small stock models of every kind that `convert` takes. Each maps (n, 8, 8, 3) images."""
+
+import keras
+from keras import layers, ops
+from support import randomize
+
+Norm = layers.BatchNormalization
+
+
+def conv(name=None):
+    # Before a norm a bias has no gradient, so both sides would give only their rounding errors.
+    return layers.Conv2D(4, 3, padding="same", use_bias=False, name=name)
+
+
+def functional(body):
+    inputs = keras.Input((8, 8, 3))
+    return keras.Model(inputs, body(conv()(inputs)))
+
+
+def residual():
+    def body(x):
+        x = layers.Activation("relu", name="act")(Norm(name="stem")(x))
+        shortcut = Norm(name="shortcut")(conv()(x))
+        x = layers.Add(name="sum")([shortcut, Norm(name="last")(conv()(x))])
+        return layers.ReLU(6.0)(x)
+
+    return functional(body)
+
+
+def with_ops():
+    def body(x):
+        x = ops.relu(x + Norm(name="a")(conv()(x)))
+        return keras.activations.silu(Norm(name="b")(conv()(x)) + x)
+
+    return functional(body)
+
+
+def sequential():
+    return keras.Sequential(
+        [
+            keras.Input((8, 8, 3)),
+            conv(),
+            Norm(name="a"),
+            layers.LeakyReLU(0.1),
+            conv(),
+            Norm(name="b"),
+        ]
+    )
+
+
+def nested():
+    inner = keras.Sequential([conv(), Norm(name="inner"), layers.ReLU()])
+    return functional(lambda x: layers.ReLU()(Norm(name="outer")(conv()(inner(x))) + x))
+
+
+def shared():
+    norm, relu, add = Norm(name="shared", momentum=0.5), layers.ReLU(), layers.Add()
+    return functional(lambda x: relu(add([norm(conv()(relu(norm(x)))), x])))
+
+
+def several_outputs():
+    def body(x):
+        early = Norm(name="early")(x)
+        total = layers.Add()([Norm(name="late")(conv()(layers.ReLU(name="r1")(early))), x])
+        return {"early": early, "sum": total, "out": layers.ReLU(name="r2")(total)}
+
+    return functional(body)
+
+
+class Block(layers.Layer):
+    def build(self, shape):
+        self.conv, self.norm, self.add = conv(), Norm(name="block"), layers.Add()
+        self.act = layers.Activation("hard_silu")
+        self.conv.build(shape)
+        self.norm.build(shape)
+
+    def call(self, x):
+        return self.act(self.add([x, self.norm(self.conv(x))]))
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.relu = conv(), Norm(name="first"), layers.ReLU()
+        self.block, self.last = Block(), Norm(name="last")
+
+    def call(self, x):
+        x = self.block(self.relu(self.norm(self.conv(x))))
+        return ops.relu(self.last(x) + x)
+
+
+def subclassed():
+    model = Subclassed()
+    model(ops.zeros((1, 8, 8, 3)))
+    return model
+
+
+# What each norm is fused with, where that is known from a graph.
+KINDS = {
+    residual: {"stem": ("relu",), "shortcut": (), "last": ("add", "relu6")},
+    with_ops: {"a": ("add", "relu"), "b": ("add", "silu")},
+    sequential: {"a": ("leaky_relu(0.1)",), "b": ()},
+    nested: {"inner": ("relu",), "outer": ("add", "relu")},
+    shared: {"shared": ("add", "relu")},
+    several_outputs: {"early": (), "late": ("add",)},
+    subclassed: {"first": (), "block": (), "last": ()},
+}
+
+
+def twins(make, exact=False):
+    """Two models with the same weights; with `exact`, the second is in float64."""
+    first, policy = randomize(make()), keras.config.dtype_policy()
+    if exact and keras.backend.backend() == "tensorflow":  # elsewhere Keras convolves in float32
+        keras.config.set_dtype_policy("float64")
+    second = make()
+    keras.config.set_dtype_policy(policy)
+    second.set_weights(first.get_weights())
+    return first, second

@@ -1,0 +1,99 @@
+"""What runs on PyTorch, and its own transformations."""
+
+import collections
+
+import keras
+import pytest
+import torch
+from models import residual, twins
+from optimizer_table import Twins, adam
+from support import LOSS, NormPair, assert_close, images, normal, residual_network, route_of
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keras_fastnorm import FastNormCallback, convert, optimizers, report
+
+
+class Recorder(TorchDispatchMode):
+    """Counts ops: all of them, and those that write a tensor of at least `size` elements."""
+
+    def __init__(self, size=0):
+        super().__init__()
+        self.size, self.ops, self.passes = size, collections.Counter(), collections.Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        name, first = function.overloadpacket.__name__, keras.tree.flatten(result)[:1]
+        self.ops[name] += 1
+        if not function.is_view and any(getattr(x, "numel", int)() >= self.size for x in first):
+            self.passes[name] += 1
+        return result
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 6, 8), (16, 9, 8), (2, 3, 4, 5, 8)])
+def test_a_channels_last_input_is_never_copied(shape):
+    layer = NormPair(shape, "relu").fused
+    x, shortcut = (torch.tensor(normal(shape, i), requires_grad=True) for i in range(2))
+    with Recorder(x.numel()) as recorder:
+        y = layer(x, residual=shortcut, training=True)
+        (dx,) = torch.autograd.grad(y, x, shortcut.detach())
+    assert y.is_contiguous() and dx.is_contiguous()
+    assert recorder.passes == dict.fromkeys(
+        ["native_batch_norm", "add_", "relu_", "threshold_backward", "native_batch_norm_backward"],
+        1,
+    )
+
+
+def test_gradient_penalty(route):
+    pair, results = NormPair((4, 5, 3), "silu"), []
+    for layer, call in ((pair.fused, pair.call_fused), (pair.stock, pair.call_stock)):
+        x = torch.tensor(normal((4, 5, 3)), requires_grad=True)
+        (dx,) = torch.autograd.grad(call(x, x * x).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(dx.square().sum(), [x, layer.gamma.value]))
+    assert_close(*results)
+    assert route_of(pair.fused) == route
+
+
+def test_adam_is_one_fused_op():
+    optimizer, variables = Twins(adam()).run(1).sides[0]
+    with Recorder() as recorder:
+        optimizer.apply([torch.ones(v.shape) for v in variables], variables)
+    assert [op for op in recorder.ops if op.startswith("_f")] == ["_fused_adam_"]
+
+
+def test_other_dtypes_go_to_keras_own_code_and_say_so():
+    def variable(value, name):
+        return keras.Variable(value, dtype="bfloat16", name=name)
+
+    twins = Twins(adam(), [(5,)], variable).run(2)
+    twins.check("framework", 0)
+    assert "float32" in optimizers.route_of(twins.fused).reason
+
+
+def test_a_forward_hook_still_sees_its_layer():
+    seen = []
+    for model in map(lambda f, m: f(m), (convert, lambda m: m), twins(residual)):
+        for name in ("stem", "sum"):
+            model.get_layer(name).register_forward_hook(lambda _, args, y: seen.append(y))
+        model(normal((2, 8, 8, 3)), training=True)
+    assert_close(seen[:2], seen[2:])
+
+
+def test_torch_compile():
+    """Traced as `jit_compile=True` does it, but run without generating code."""
+    model, stock = twins(residual)
+    x = torch.tensor(normal((2, 8, 8, 3)))
+    compiled = torch.compile(convert(model), backend="aot_eager")
+    assert_close(compiled(x, training=True), stock(x, training=True))
+    assert_close(model.weights, stock.weights)
+
+
+@pytest.mark.slow
+def test_fit_with_jit_compile():
+    results = []
+    for callbacks in ([], [FastNormCallback("float32")]):
+        model = residual_network(fused=False)
+        model.compile(keras.optimizers.Adam(epsilon=0.01), LOSS, jit_compile=True)
+        model.fit(*images(), batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
+        results.append(model.get_weights())
+    assert_close(*results)
+    assert all("torch.compile" in row.reason for row in report(model))
