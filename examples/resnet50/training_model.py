@@ -19,7 +19,6 @@ class TrainingModel(keras.Model):
         super().__init__(network.input, network.output, name=network.name)
         self._decays_instead = options.optimizer == "adamw"
         self._single_l2_op = options.single_l2_loss_op
-        self._multi_worker = options.distribution_strategy == "multi_worker_mirrored"
         self._next_loop: Callable[[], int] | None = None
 
     def loop_steps(self, next_loop: Callable[[], int]) -> None:
@@ -67,7 +66,9 @@ class TrainingModel(keras.Model):
 
     def _reducible(self, logs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """With several workers Keras averages each log along axis 0, which a scalar lacks."""
-        if not self._multi_worker or self.distribute_strategy.num_replicas_in_sync == 1:
+        strategy = self.distribute_strategy
+        replicas = strategy.num_replicas_in_sync
+        if replicas == 1 or replicas == len(strategy.extended.worker_devices):
             return logs
         return {name: value[tf.newaxis] for name, value in logs.items()}
 

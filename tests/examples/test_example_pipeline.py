@@ -146,6 +146,14 @@ def test_images_that_vanish_end_the_endless_batches(tmp_path):
         batches.check_readable()
 
 
+def test_an_image_that_comes_back_is_read_again(tmp_path):
+    batches = pipeline(write_folders(tmp_path))
+    (tmp_path / "train/dog").rename(tmp_path / "away")
+    assert first(batches.train_batches())[1].tolist() == [0] * 4
+    (tmp_path / "away").rename(tmp_path / "train/dog")
+    assert sorted(first(batches.train_batches())[1]) == [0, 0, 1, 1]
+
+
 def test_records_give_their_pixels_and_labels(tmp_path):
     images, labels, _ = first(pipeline(write_records(tmp_path), batch_size=2).validation_batches())
     np.testing.assert_allclose(images + MEANS, np.full((2, 8, 8, 3), ORANGE), atol=4)

@@ -27,13 +27,13 @@ class Loader:
         image = self.split.images[index]
         if not isinstance(image, StoredImage):
             return image
-        if index not in self._unreadable:
-            try:
-                return decode(image.read())
-            except UnreadableImageError as fault:
-                self._skip(index, f"{image}: {fault}")
-            except OSError as fault:
-                self._skip(index, f"{image}: {fault.strerror}")
+        # A bad image is tried again each time: a network file system's fault may pass.
+        try:
+            return decode(image.read())
+        except UnreadableImageError as fault:
+            self._skip(index, f"{image}: {fault}")
+        except OSError as fault:
+            self._skip(index, f"{image}: {fault.strerror}")
         if len(self._unreadable) == len(self.split.labels):
             raise RunError(f"none of the images in {self.split.origin} can be read")
         return None
