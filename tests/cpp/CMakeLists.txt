@@ -16,6 +16,9 @@ target_compile_options(kernel_tests_16_lanes PRIVATE -O1 -Wno-psabi)
 target_link_libraries(kernel_tests_16_lanes PRIVATE kernels)
 add_test(NAME 16_lanes COMMAND kernel_tests_16_lanes ${baseline_isa})
 
-# ThreadSanitizer otherwise refuses to start a thread in a forked child.
-set_tests_properties(kernels 16_lanes PROPERTIES TIMEOUT 900
-                     ENVIRONMENT "TSAN_OPTIONS=halt_on_error=1:die_after_fork=0")
+set_tests_properties(kernels 16_lanes PROPERTIES TIMEOUT 900)
+# Both tools abort when the child of a threaded process starts a thread.
+if(CMAKE_CROSSCOMPILING_EMULATOR OR CMAKE_CXX_FLAGS MATCHES "sanitize=thread")
+  set_tests_properties(kernels PROPERTIES
+                       ENVIRONMENT FASTNORM_SKIP=a_child_forked_in_mid_job_has_workers_of_its_own)
+endif()

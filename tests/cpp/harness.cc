@@ -1,8 +1,10 @@
 // Usage: kernel_tests [ISA]. With a name, it runs only that instruction set's tests.
+// FASTNORM_SKIP names a test that the tools in use can't run.
 #include "harness.h"
 
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <stdexcept>
 #include <vector>
 
@@ -42,7 +44,12 @@ bool passes(const Test& test, const char* isa) {
 
 int run(const char* only) {
   int ran = 0, failed = 0;
+  const char* skip = std::getenv("FASTNORM_SKIP");
   for (const Test& test : tests()) {
+    if (skip && std::string(skip) == test.name) {
+      std::printf("%s skipped\n", test.name);
+      continue;
+    }
     for (const Isa* const* isa = supported_isas(); *isa; ++isa) {
       if (only && !(test.per_isa && std::string(only) == (*isa)->name)) continue;
       ++ran;
