@@ -37,6 +37,11 @@ def launch(
         if run:
             # tf.data wraps the pipeline's own error in a traceback; raise it again, bare.
             run.data.check_readable()
+        if options.data_format == "channels_first" and "only supports NHWC" in fault.message:
+            raise RunError(
+                "--data_format=channels_first has no kernel here; use channels_last, or oneDNN "
+                "with TF_ENABLE_ONEDNN_OPTS=1"
+            ) from fault
         if task.workers > 1 and isinstance(fault, _LOST_PEER):
             raise RunError(
                 "lost contact with another worker; start them all again to resume"

@@ -35,16 +35,26 @@ def train(trainer, model_dir, *flags, status=0, **kind):
     ("trainer", "flags"),
     [
         ("fit", "--steps_per_loop=2 --single_l2_loss_op"),
-        ("ctl", "--steps_per_loop=3 --data_format=channels_first"),
+        ("ctl", "--steps_per_loop=3"),
         ("ctl", "--steps_per_loop=2 --single_l2_loss_op --run_eagerly"),
         pytest.param("fit", "--steps_per_loop=2 --run_eagerly", marks=pytest.mark.slow),
         pytest.param("fit", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
         pytest.param("ctl", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
-        pytest.param("fit", "--data_format=channels_first --nofastnorm", marks=pytest.mark.slow),
     ],
 )
 def test_the_speed_flags_keep_stock_fits_results(tmp_path, reference, trainer, flags):
     train_here(trainer, tmp_path, *reference.flags, *flags.split())
+    assert_same_run(tmp_path, reference.model_dir)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "library"),
+    [("ctl", "--fastnorm"), pytest.param("fit", "--nofastnorm", marks=pytest.mark.slow)],
+)
+def test_channels_first_keeps_stock_fits_results(tmp_path, reference, trainer, library):
+    # As a command, which turns oneDNN on: Keras 3.12 needs it for this layout on a CPU.
+    flags = (*reference.flags, "--data_format=channels_first", library)
+    train(trainer, tmp_path, *flags, on_tiny=True)
     assert_same_run(tmp_path, reference.model_dir)
 
 
