@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import keras
 from keras.src import backend
-from keras.src.backend.common import masking, stateless_scope, symbolic_scope
+from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,6 +29,11 @@ def no_autograph(function: F) -> F:
 def in_stateless_scope() -> bool:
     """Whether assignments are being collected instead of carried out."""
     return bool(stateless_scope.in_stateless_scope())
+
+
+def called_for_training() -> bool:
+    """The `training` that the layer being called would get, if its `call` took one."""
+    return bool(getattr(global_state.get_global_attribute("current_call_ctx"), "training", False))
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:

@@ -13,7 +13,7 @@ import keras
 
 from keras_fastnorm import patches
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.conversion import followers, norms
+from keras_fastnorm.conversion import followers, norms, sources
 from keras_fastnorm.conversion.pending import Outcome, Pending
 from keras_fastnorm.ops.routes import Route
 
@@ -67,7 +67,7 @@ def install(graph: keras.Function) -> None:
 def _run_step(
     step: Step, values: dict[int, Any], graph: keras.Function, wrap: Callable[[Any], Any]
 ) -> None:
-    node = step.node
+    node, user = step.node, getattr(step.sole_user, "operation", None)
     result = _merge(node, values, one_batch=len(graph.inputs) == 1)
     if result is None:
         operation = graph_api.operation_of(graph, node)
@@ -76,8 +76,10 @@ def _run_step(
             result = norms.call_deferred(operation, lambda: wrap(operation)(*args, **kwargs))
         else:
             result = wrap(operation)(*args, **kwargs)
+            if len(args) == 1:
+                sources.note_padding(result, operation, args[0], user)
     if isinstance(result, Pending) and not _may_grow(result, step):
-        result = _closed(result, step).output()
+        result = _output(_closed(result, step), user)
     outputs = [result] if isinstance(result, Pending) else keras.tree.flatten(result)
     values.update(zip(map(id, node.outputs), outputs, strict=False))
     for key in step.expired:
@@ -101,8 +103,14 @@ def _merge(node: Any, values: dict[int, Any], one_batch: bool) -> Pending | None
     merged = pending.merge(node.operation, others, one_batch)
     if merged.grew_from(pending):
         return merged
-    values[waiting[-1]] = merged.output()
+    values[waiting[-1]] = _output(merged, node.operation)
     return None
+
+
+def _output(pending: Pending, sole_user: Any) -> Any:
+    output = pending.output()
+    sources.note_norm(output, pending, sole_user)
+    return output
 
 
 def _may_grow(pending: Pending, step: Step) -> bool:

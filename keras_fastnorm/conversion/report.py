@@ -1,5 +1,6 @@
 """`report`: what runs fused, on which route, and why the rest doesn't."""
 
+import collections
 from typing import NamedTuple
 
 import keras
@@ -59,11 +60,13 @@ def report(model: keras.Layer) -> Report:
     for layer in keras_api.layers_in_order(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             rows.append(_norm_row(layer, predicted.get(layer), xla))
-        elif not xla and (form := convolutions.form_of(layer)):
+        elif not xla and (form := convolutions.small_map_form(layer)):
             rows.append(Row(layer.name, "portable", (), f"a map smaller than its kernel: {form}"))
+    depthwise = collections.Counter(filter(None, map(convolutions.depthwise_route, layers)))
+    rows.notes = tuple(f"{n} depthwise convolutions: {route}" for route, n in depthwise.items())
     optimizer = model_optimizer.optimizer_of(model)
     if optimizer is not None:
-        rows.notes = (f"optimizer: {describe_optimizer(optimizer, xla)}",)
+        rows.notes += (f"optimizer: {describe_optimizer(optimizer, xla)}",)
     return rows
 
 

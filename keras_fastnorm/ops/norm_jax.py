@@ -6,19 +6,34 @@ broadcast that has two uses, instead of fusing it into a sum.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from keras_fastnorm.ops.norm_moments import along, other_axes, rough_mean
+from keras_fastnorm.ops.norm_moments import along, other_axes
+
+
+def _rough_mean(x: Any, axes: tuple[int, ...]) -> Any:
+    """The mean of at least an eighth of each channel.
+
+    Whatever the data, it is within sqrt(7) deviations of the true mean, so that the variance loses
+    at most three bits, and in practice none. The batch axis is not cut: it may be sharded.
+    """
+    axis = next((i for i in axes if i and x.shape[i] > 1), None)
+    if axis is not None:
+        length = math.ceil(x.shape[axis] / 8)
+        start = (x.shape[axis] - length) // 2  # an image's edges are not typical of it
+        x = jax.lax.slice_in_dim(x, start, start + length, axis=axis)
+    return jnp.mean(x, axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _normalize(x: Any, gamma: Any, beta: Any, axis: int, epsilon: float) -> tuple[Any, Any, Any]:
     axes, wide = other_axes(x.ndim, axis), x.astype(gamma.dtype)
     spread = functools.partial(along, rank=x.ndim, axis=axis)
-    shift = rough_mean(wide, axes)
+    shift = _rough_mean(wide, axes)
     drift = jnp.mean(wide - spread(shift), axes)
     variance = jnp.abs(jnp.mean(jnp.square(wide + spread(-shift)), axes) - jnp.square(drift))
     mean = shift + drift

@@ -41,7 +41,7 @@ def along(vector: Any, rank: int, axis: int) -> Any:
 
 
 def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = False) -> Moments:
-    """One pass of sums about a rough mean, which keeps them from cancelling.
+    """A rough mean, then sums about it, which keeps them from cancelling.
 
     Differentiated as it stands, this takes two sums backward, to any order and in any mode.
     """
@@ -60,7 +60,8 @@ def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = 
         variance = total(ops.square(ops.where(mask, centered, 0))) / divisor
         return Moments(mean, variance, centered, 0.0, count)
 
-    shift = rough_mean(x, axes)
+    # Of the whole batch: about a sample's mean, TensorFlow's sums lose more to an outlier.
+    shift = total(ops.stop_gradient(x)) / _at_least_one(count)
     shifted = x - along(shift, rank, axis)
     drift = total(shifted) / _at_least_one(count)
     # abs, since rounding can leave a constant channel's variance just below zero.
@@ -85,21 +86,6 @@ def count_of(x: Any, axes: Sequence[int]) -> Any:
 
 def _at_least_one(count: Any) -> Any:
     return max(count, 1) if isinstance(count, int) else ops.maximum(count, 1.0)
-
-
-def rough_mean(x: Any, axes: Sequence[int]) -> Any:
-    """The mean of at least an eighth of each channel, as a constant.
-
-    Whatever the data, it is within sqrt(7) deviations of the true mean, so that the variance loses
-    at most three bits, and in practice none. The batch axis is not cut: it may be sharded.
-    """
-    x = ops.stop_gradient(x)
-    axis = next((i for i in axes if i and isinstance(x.shape[i], int) and x.shape[i] > 1), None)
-    if axis is not None:
-        length = math.ceil(x.shape[axis] / 8)
-        start = (x.shape[axis] - length) // 2  # an image's edges are not typical of it
-        x = x[(slice(None),) * axis + (slice(start, start + length),)]
-    return (ops.sum(x, axes) if axes else x) / _at_least_one(count_of(x, axes))
 
 
 def normalize(batch: Moments, gamma: Any, beta: Any, epsilon: float, rank: int, axis: int) -> Any:

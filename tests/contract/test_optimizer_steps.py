@@ -34,6 +34,8 @@ class OwnUpdate(keras.optimizers.Adam):
 
 @pytest.mark.parametrize("cls", [*built_in_without_kernel(), OwnUpdate])
 def test_a_rule_with_no_kernel_runs_its_own_code(cls):
+    if cls.__name__ == "Muon" and keras.__version__.startswith("3.12."):
+        pytest.skip("stock Muon fails on these variables in that release")
     twins = Twins(cls, [(3, 4), (5,)]).run(50, traced=True)
     twins.check("portable", 0)
     assert BACKEND == "jax" or cls.__name__ in optimizers.route_of(twins.fused).reason

@@ -14,6 +14,7 @@ from support import NormPair, assert_close, forward_backward, normal, route_of, 
 
 from keras_fastnorm import norm_call, notices
 from keras_fastnorm.ops import library
+from keras_fastnorm.ops.depthwise import Convolution, Window
 
 LIBRARY = library.require()
 OPS = LIBRARY.ops
@@ -87,6 +88,18 @@ def moving(mean):
     return OPS.fast_norm_moving_moments(mean.handle, variance.handle, X, axis=1, keep=1, rate=0)
 
 
+CONV, KERNEL = Convolution(*[Window(4, 4, 3, 1, 1)] * 2), tf.ones((3, 3, 3, 1))
+WEIGHTS, VELOCITY, MISFIT = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
+
+
+def update(**changes):
+    operands = {"variables": [WEIGHTS.handle], "state": [VELOCITY.handle], "gradients": [C]}
+    operands |= dict.fromkeys(["learning_rate", "loss_scale", "weight_decay", "clip"], 1.0)
+    operands |= {"coefficients": [0.9], "other_squares": 0.0, "due": True, "rule": "momentum"}
+    operands |= {"decays": "0", "clipping": "none", "accumulation_steps": 1}
+    return OPS.fast_norm_update(**operands | changes)
+
+
 def never_assigned():
     handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[3], shared_name="never_assigned")
     return moving(types.SimpleNamespace(handle=handle))
@@ -107,6 +120,15 @@ def never_assigned():
         (lambda: moving(tf.Variable(WRONG)), r"`moving_mean`.*\(3,\).*\(4,\)"),
         (lambda: moving(tf.Variable([1, 2, 3])), "float32"),
         (never_assigned, "variable"),
+        (lambda: CONV.forward(tf.ones((1, 4, 5, 3)), KERNEL), r"\(1, 4, 4, 3\).*\(1, 4, 5, 3\)"),
+        (lambda: CONV.forward(tf.ones((1, 4, 4, 2)), KERNEL), r"\(3, 3, 2, 1\).*\(3, 3, 3, 1\)"),
+        (lambda: CONV.input_gradient(X, KERNEL), r"rank 4.*\(2, 3\)"),
+        (lambda: update(state=[MISFIT.handle]), r"`state`.*\(3,\).*\(4,\)"),
+        (lambda: update(gradients=[X]), r"`gradient`.*\(3,\).*\(2, 3\)"),
+        (lambda: update(state=[]), "1 state variables. Received: 0"),
+        (lambda: update(coefficients=[]), "1 coefficients. Received: 0"),
+        (lambda: update(learning_rate=C), r"`learning_rate`.*\(3,\)"),
+        (lambda: update(rule="ftrl"), "ftrl"),
     ],
 )
 def test_bad_operands(call, message):

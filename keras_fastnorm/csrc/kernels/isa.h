@@ -76,6 +76,18 @@ struct RuleKernels {
   void (*finish)(const UpdateOperands&, const Chunk&, float trust_ratio);
 };
 
+// Where one term of a depthwise convolution's sum finds its operands.
+struct Tap {
+  int64_t source, weight;
+};
+
+// Pixels in a row that have the same taps, which are given for the first of them.
+struct Strip {
+  const Tap* taps;
+  int count, pixels, channels;
+  int64_t source_step, target_step;
+};
+
 struct Isa {
   const char* name;
   // These two give null for an unknown name.
@@ -88,6 +100,10 @@ struct Isa {
   bool (*all_finite)(const float* values, int size);
   // slots[0] = momentum * slots[0] + (1 - momentum) * weights, then weights = slots[0] if asked.
   void (*average)(const Chunk&, float momentum, bool overwrite);
+  // For each pixel and channel, target = the sum over taps of source * weight.
+  void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
+  // For each tap and channel, sums[weight] += the sum over pixels of source * target.
+  void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
 };
 
 // The sets that this CPU runs, widest first, then null.

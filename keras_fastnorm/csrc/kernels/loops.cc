@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with FASTNORM_ISA as its name.
+#include "kernels/depthwise_loops.h"
 #include "kernels/norm_loops.h"
 #include "kernels/update_loops.h"
 
@@ -10,7 +11,9 @@
                           gradient_squares,                \
                           accumulate,                      \
                           all_finite,                      \
-                          average};
+                          average,                         \
+                          weigh_taps,                      \
+                          correlate_taps};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {

@@ -1,0 +1,95 @@
+"""Networks for the benchmarks that `keras.applications` lacks, and steps that train them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_fastnorm.cli import workloads
+from keras_fastnorm.cli.workloads import Workload
+
+
+def _conv(filters: int, size: int, stride: int = 1) -> keras.Layer:
+    return layers.Conv2D(filters, size, stride, "same", activation="relu")
+
+
+def alexnet() -> keras.Model:
+    """The single-tower form."""
+    stack = [keras.Input((224, 224, 3)), _conv(64, 11, 4), layers.MaxPooling2D(3, 2)]
+    stack += [_conv(192, 5), layers.MaxPooling2D(3, 2), _conv(384, 3), _conv(256, 3), _conv(256, 3)]
+    stack += [layers.MaxPooling2D(3, 2), layers.Flatten()]
+    stack += [layers.Dense(4096, "relu"), layers.Dense(4096, "relu"), layers.Dense(1000, "softmax")]
+    return keras.Sequential(stack)
+
+
+# By stage: 1x1, 3x3's reduction, 3x3, 5x5's reduction, 5x5, and the pool's projection.
+_INCEPTIONS = (
+    ((64, 96, 128, 16, 32, 32), (128, 128, 192, 32, 96, 64)),
+    (
+        *((192, 96, 208, 16, 48, 64), (160, 112, 224, 24, 64, 64), (128, 128, 256, 24, 64, 64)),
+        *((112, 144, 288, 32, 64, 64), (256, 160, 320, 32, 128, 128)),
+    ),
+    ((256, 160, 320, 32, 128, 128), (384, 192, 384, 48, 128, 128)),
+)
+
+
+def googlenet() -> keras.Model:
+    """Without its auxiliary heads."""
+    images = keras.Input((224, 224, 3))
+    x = _conv(192, 3)(_conv(64, 1)(layers.MaxPooling2D(3, 2, "same")(_conv(64, 7, 2)(images))))
+    for stage in _INCEPTIONS:
+        x = layers.MaxPooling2D(3, 2, "same")(x)
+        for one, to_three, three, to_five, five, pooled in stage:
+            branches = [_conv(one, 1)(x), _conv(three, 3)(_conv(to_three, 1)(x))]
+            branches.append(_conv(five, 5)(_conv(to_five, 1)(x)))
+            branches.append(_conv(pooled, 1)(layers.MaxPooling2D(3, 1, "same")(x)))
+            x = layers.Concatenate()(branches)
+    return keras.Model(images, layers.Dense(1000, "softmax")(layers.GlobalAveragePooling2D()(x)))
+
+
+def smallnet() -> keras.Model:
+    """The three-convolution CIFAR network."""
+    stack = [keras.Input((32, 32, 3)), _conv(32, 5), layers.MaxPooling2D(3, 2, "same")]
+    stack += [_conv(32, 5), layers.AveragePooling2D(3, 2, "same")]
+    stack += [_conv(64, 3), layers.AveragePooling2D(3, 2, "same"), layers.Flatten()]
+    return keras.Sequential([*stack, layers.Dense(64, "relu"), layers.Dense(10, "softmax")])
+
+
+def transformer() -> keras.Model:
+    """Six layers of width 128, over 32 tokens."""
+    tokens = keras.Input((32,), dtype="int32")
+    x = layers.Embedding(1000, 128)(tokens)
+    for _ in range(6):
+        y = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(4, 32)(y, y)
+        x = x + layers.Dense(128)(layers.Dense(512, "relu")(layers.LayerNormalization()(x)))
+    return keras.Model(tokens, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+def own_step(fused: bool, name: str, batch_size: int, optimizer: str = "") -> Callable[[], float]:
+    keras.utils.set_random_seed(0)
+    chosen = keras.optimizers.get(optimizer) if optimizer else None
+    return workloads.training_step(globals()[name](), Workload(name, batch_size), fused, chosen)
+
+
+def example_step(fused: bool, **fields: Any) -> Callable[[], float]:
+    """The trainers' ResNet-50, as with and without `--nofastnorm`."""
+    from resnet50.model import build_resnet50
+
+    workload = Workload(**fields)
+    keras.utils.set_random_seed(0)
+    model = build_resnet50(1000, workload.image_size or 224, fastnorm=fused)
+    return workloads.training_step(model, workload, fused)
+
+
+def step_without_norms(**fields: Any) -> Callable[[], float]:
+    def copy(layer: Any) -> Any:
+        return (lambda x, **_: x) if isinstance(layer, layers.BatchNormalization) else layer
+
+    workload = Workload(**fields)
+    model = workloads.load(workload, fused=False)
+    bare = keras.models.clone_model(
+        model, clone_function=lambda layer: layer, call_function=lambda f, *a, **k: copy(f)(*a, **k)
+    )
+    return workloads.training_step(bare, workload, fused=False)

@@ -1,0 +1,79 @@
+"""One optimizer step over ResNet-50's variables."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import page
+import tensorflow as tf
+import torch
+
+from keras_fastnorm import FusedOptimizer, memory
+from keras_fastnorm.cli import pairing
+
+_ = functools.partial
+_CASES: dict[str, tuple[Callable[[], Any], Callable[..., Any] | None]] = {
+    "SGD with momentum": (_(keras.optimizers.SGD, momentum=0.9), _(torch.optim.SGD, momentum=0.9)),
+    "Adam": (keras.optimizers.Adam, torch.optim.Adam),
+    "AdamW": (keras.optimizers.AdamW, torch.optim.AdamW),
+    "AdamW, global_clipnorm, EMA": (
+        _(keras.optimizers.AdamW, global_clipnorm=1.0, use_ema=True),
+        None,
+    ),
+}
+
+
+class _Side:
+    def __init__(self, optimizer: Any, gradients: list[tf.Tensor]) -> None:
+        variables = [keras.Variable(g * 2) for g in gradients]
+        optimizer.build(variables)
+        self.eager = lambda: optimizer.apply(gradients, variables)
+        function = tf.function(lambda g: optimizer.apply(g, variables))
+        start = time.perf_counter()
+        function.get_concrete_function(gradients)
+        self.tracing = time.perf_counter() - start
+        self.graph = lambda: function(gradients)
+        memory.release()
+        before = memory.resident_mb()
+        self.extra_mb = memory.peak_during(lambda: [self.graph() for _ in range(3)]) - before
+
+
+def _torch_step(make: Callable[..., Any], gradients: list[tf.Tensor]) -> Callable[[], object]:
+    weights = [torch.nn.Parameter(torch.tensor(g.numpy()) * 2) for g in gradients]
+    for weight in weights:
+        weight.grad = weight.detach() / 2
+    return make(weights, fused=True).step
+
+
+def table() -> str:
+    shapes = [w.shape for w in keras.applications.ResNet50(weights=None).trainable_weights]
+    gradients = [tf.random.normal(shape) for shape in shapes]
+    _Side(FusedOptimizer("adam"), gradients[:2])  # the first trace loads libraries
+    rows = []
+    for name, (make, make_torch) in _CASES.items():
+        fused, stock = _Side(FusedOptimizer(make()), gradients), _Side(make(), gradients)
+        steps = {"fused": fused.graph, "stock": stock.graph}
+        steps |= {"fused eager": fused.eager, "stock eager": stock.eager}
+        if make_torch:
+            steps["torch"] = _torch_step(make_torch, gradients)
+        times = pairing.alternate({n: pairing.timer(s) for n, s in steps.items()}, 7)
+        cell = functools.partial(_cell, times)
+        share = fused.tracing / stock.tracing
+        rows.append(
+            [
+                *(name, cell("stock", "fused"), cell("stock eager", "fused eager")),
+                cell("torch", "fused") if make_torch else "no such option",
+                f"{stock.tracing:.2f} → {fused.tracing:.2f} ({share:.2f}x)",
+                f"{fused.extra_mb:.0f}",
+            ]
+        )
+    header = ["optimizer", "graph, ms", "eager, ms", "PyTorch `fused=True` → our graph, ms"]
+    return page.table([*header, "tracing, s", "our steps' extra memory, MiB"], rows)
+
+
+def _cell(times: dict[str, list[float]], peer: str, ours: str) -> str:
+    a, b = (1000 * statistics.median(times[name]) for name in (peer, ours))
+    return f"{a:.1f} → {b:.1f}; **{pairing.ratio(times[peer], times[ours])}**"

@@ -1,0 +1,141 @@
+"""Whole training steps, each contender in a process of its own."""
+
+import statistics
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import page
+
+from keras_fastnorm import hardware
+from keras_fastnorm.cli import bench, contenders, doctor
+from keras_fastnorm.cli.contenders import Contender, Result
+from keras_fastnorm.cli.pairing import ratio
+from keras_fastnorm.cli.workloads import Workload
+from keras_fastnorm.ops import library
+
+_ROUNDS = 5
+_APPLICATIONS = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121")
+_PAIR = ("stock, ms", "fused, ms", "speed-up", "first step, s", "peak memory, MiB")
+
+
+def machine() -> str:
+    import torch
+
+    found = doctor.environment() | {"torch": torch.__version__, "kernels": library.require().isa}
+    return page.table(list(found), [list(found.values())])
+
+
+def _ms(result: Result) -> str:
+    return f"{1000 * statistics.median(result.seconds):,.0f}"
+
+
+def _race(entries: Mapping[str, Contender], rounds: int = _ROUNDS) -> dict[str, Result]:
+    results = contenders.race(entries, rounds)
+    print({name: _ms(result) for name, result in results.items()}, file=sys.stderr, flush=True)
+    return results
+
+
+def _pair(results: dict[str, Result]) -> list[str]:
+    stock, fused = results["stock"], results["fused"]
+    if not bench.same_loss(stock, fused, "float32"):
+        raise RuntimeError(f"The losses differ: {stock.first_loss} and {fused.first_loss}.")
+    first = fused.first_seconds / stock.first_seconds
+    return [
+        *(_ms(stock), _ms(fused), f"**{ratio(stock.seconds, fused.seconds)}**"),
+        f"{stock.first_seconds:.1f} → {fused.first_seconds:.1f} ({first:.2f}x)",
+        f"{stock.peak_mb:,.0f} → {fused.peak_mb:,.0f}",
+    ]
+
+
+def _sides(workload: Workload, **environment: str) -> dict[str, Contender]:
+    return {side: workload.contender(side == "fused", **environment) for side in ("stock", "fused")}
+
+
+def _own(factory: str, **arguments: object) -> dict[str, Contender]:
+    sides = ("stock", "fused")
+    return {
+        s: Contender(f"networks:{factory}", {"fused": s == "fused", **arguments}) for s in sides
+    }
+
+
+def applications() -> str:
+    rows, peer_rows, bars = [], [], {}
+    for name in _APPLICATIONS:
+        workload = Workload(name, 16, 224)
+        peers = {
+            "tf_keras": Contender("peers:tf_keras_step", asdict(workload)),
+            "PyTorch": Contender("peers:torch_step", asdict(workload), {"KERAS_BACKEND": "torch"}),
+            "no norms": Contender("networks:step_without_norms", asdict(workload)),
+        }
+        results = _race(_sides(workload) | peers)
+        rows.append([name, *_pair(results)])
+        ours = results["fused"].seconds
+        peer_rows.append(
+            [name, *(f"{_ms(results[p])} ms; {ratio(results[p].seconds, ours)}" for p in peers)]
+        )
+        shown = {"Keras 3": "stock", "tf_keras": "tf_keras", "PyTorch": "PyTorch"}
+        bars[name] = {
+            label: ratio(results["stock"].seconds, results[key].seconds)
+            for label, key in (shown | {"Keras 3 + keras_fastnorm": "fused"}).items()
+        }
+    title = f"Training step, batch 16, 224 px, float32, on a CPU ({hardware.cpu_name()})"
+    page.chart(bars, page.DOCS / "speedup.png", title)
+    return "\n\n".join(
+        [
+            page.table(["model", *_PAIR], rows),
+            "Each peer's step, and how many times as long as the fused one it takes:",
+            page.table(["model", "tf_keras", "PyTorch", "stock with no norms"], peer_rows),
+        ]
+    )
+
+
+def modes() -> str:
+    def example(mode: str) -> dict[str, Contender]:
+        return _own("example_step", **asdict(Workload("example", 16, 224, mode)))
+
+    cases = {
+        "ResNet50, eager": _sides(Workload("ResNet50", 16, 224, "eager")),
+        "ResNet50, 32 px, batch 64": _sides(Workload("ResNet50", 64, 32)),
+        "the trainers' ResNet-50": example("graph"),
+        "the trainers' ResNet-50, eager": example("eager"),
+    }
+    return page.table(["case", *_PAIR], [[name, *_pair(_race(c))] for name, c in cases.items()])
+
+
+def batches() -> str:
+    rows, growth = [], []
+    for name in _APPLICATIONS:
+        small, large = (_race(_sides(Workload(name, size, 224)), 3) for size in (4, 32))
+        rows += [[name, 4, *_pair(small)], [name, 32, *_pair(large)]]
+        stock, fused = ((large[s].peak_mb - small[s].peak_mb) / 28 for s in ("stock", "fused"))
+        growth.append([name, f"{stock:.0f}", f"{fused:.0f}", f"{fused / stock:.2f}x", "not run"])
+    for row, name in zip(growth, _APPLICATIONS[:2], strict=False):
+        both = _race({str(n): Workload(name, n, 224).contender(True) for n in (16, 160)}, 3)
+        row[-1] = str(ratio([t / 10 for t in both["160"].seconds], both["16"].seconds))
+    header = ["model", "stock, MiB per added image", "fused", "ratio"]
+    return "\n\n".join(
+        [
+            page.table(["model", "batch", *_PAIR], rows),
+            page.table([*header, "fused time per image, batch 160 over 16"], growth),
+        ]
+    )
+
+
+def without_norms() -> str:
+    cases = [("alexnet", 16, ""), ("alexnet", 64, ""), ("googlenet", 4, ""), ("googlenet", 16, "")]
+    cases += [("smallnet", 64, ""), ("smallnet", 256, ""), ("transformer", 16, "adamw")]
+    rows = []
+    for name, size, optimizer in cases:
+        results = _race(_own("own_step", name=name, batch_size=size, optimizer=optimizer), 7)
+        rows.append([name + f" ({optimizer})" * bool(optimizer), size, *_pair(results)])
+    return page.table(["model", "batch", *_PAIR], rows)
+
+
+def backends() -> str:
+    cases = {
+        "ResNet50, PyTorch, eager": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="torch"),
+        "ResNet50, JAX": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="jax"),
+        "ResNet50, batch 4, TensorFlow with XLA": _sides(Workload("ResNet50", 4, 224, "xla")),
+    }
+    return page.table(["case", *_PAIR], [[name, *_pair(_race(c))] for name, c in cases.items()])

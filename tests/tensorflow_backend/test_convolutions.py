@@ -1,0 +1,102 @@
+"""Converted depthwise convolutions, and convolutions that make their input again."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from models import Norm, functional, twins
+from support import assert_close, forward_backward, normal
+from tf_support import native, traced_ops
+
+from keras_fastnorm import convert, report
+
+X = normal((3, 8, 8, 3))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_depthwise_layers(seed):
+    rng = np.random.default_rng(seed)
+    kernel, size = rng.integers(1, 6, 2).tolist(), rng.integers(5, 13, 2).tolist()
+    zeros = rng.integers(0, 4, (2, 2)).tolist()
+    options = {"padding": ["same", "valid"][seed % 2], "use_bias": seed % 3 == 0}
+    options |= {"strides": int(rng.integers(1, 4)), "activation": [None, "tanh"][seed % 5 == 0]}
+    x = normal((2, *size, int(rng.integers(1, 20))))
+
+    def make():
+        first = [keras.Input(x.shape[1:]), *[layers.ZeroPadding2D(zeros)] * (seed % 4 > 1)]
+        return keras.Sequential([*first, layers.DepthwiseConv2D(kernel, **options)])
+
+    model, stock = twins(make, exact=True)
+    assert_close(*(forward_backward(m, [x]) for m in (convert(model), stock)))
+    assert report(model).notes == ("1 depthwise convolutions: native",)
+
+
+@pytest.mark.parametrize("options", [{"depth_multiplier": 2}, {"dilation_rate": 2}, {"dtype": "bfloat16"}])
+def test_other_depthwise_layers_run_tensorflows_kernel(options):
+    model, stock = twins(lambda: functional(layers.DepthwiseConv2D(3, **options)))
+    assert_close(*(forward_backward(m, [X]) for m in (convert(model), stock)), 0)
+    assert not any(note.endswith("native") for note in report(model).notes)
+
+
+def mobile_block():
+    def body(x):
+        x = layers.ZeroPadding2D(((0, 1), (0, 1)))(layers.Activation("silu")(Norm()(x)))
+        x = Norm(name="second")(layers.DepthwiseConv2D(3, 2, use_bias=False)(x))
+        return layers.Conv2D(5, 2, name="last")(layers.ReLU(name="relu")(x))
+
+    return functional(body)
+
+
+def gradients(model, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        loss = tf.reduce_sum(tf.sin(model(x, training=True)))
+    return tape.gradient(loss, [x, *model.trainable_weights])
+
+
+def penalty(model, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        loss = sum(tf.reduce_sum(tf.cast(g, tf.float64) ** 2) for g in gradients(model, x))
+    return tape.gradient(loss, [x, *model.trainable_weights])
+
+
+def forward_mode(model, x):
+    with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
+        y = model(x, training=True)
+    return accumulator.jvp(y)
+
+
+def through_a_function(model, x):
+    function = tf.function(lambda x: model(x, training=True))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.sin(function(x)))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+def jacobian(model, x):
+    with tf.GradientTape(persistent=True) as tape:
+        y = tf.reduce_sum(model(x, training=True), [1, 2, 3])
+    return tape.jacobian(y, model.trainable_weights)
+
+
+@pytest.mark.parametrize("transform", [gradients, penalty, forward_mode, through_a_function, jacobian])
+@pytest.mark.parametrize("traced", [False, True])
+def test_transformations(transform, traced):
+    model, stock = twins(mobile_block, exact=True)
+    run = tf.function(transform) if traced else transform
+    assert_close(*([run(m, tf.constant(X)), m.get_weights()] for m in (convert(model), stock)))
+
+
+def test_the_backward_pass_makes_each_input_again():
+    model = convert(mobile_block())
+    ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec((None, 8, 8, 3)))
+    assert (ops["FastNormApply"], ops["FastNormMovingMoments"]) == (4, 2)
+    assert ops["FastNormDepthwiseInputGrad"] == ops["FastNormDepthwiseWeightGrad"] == 1
+    assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
+
+
+def test_an_empty_batch():
+    results = gradients(convert(mobile_block()), tf.zeros((0, 8, 8, 3)))
+    assert_close(results[1:], [tf.zeros_like(g) for g in results[1:]], 0)
