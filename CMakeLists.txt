@@ -45,7 +45,8 @@ if(FASTNORM_WERROR)
 endif()
 
 add_library(kernels STATIC ${src}/kernels/isa.cc ${src}/kernels/norm.cc
-            ${src}/kernels/depthwise.cc ${src}/kernels/thread_pool.cc ${src}/kernels/update.cc)
+            ${src}/kernels/conv.cc ${src}/kernels/depthwise.cc
+            ${src}/kernels/thread_pool.cc ${src}/kernels/update.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # The inner loops are compiled once per instruction set; kernels/isa.cc picks one at run time.
@@ -72,7 +73,7 @@ add_isa(${baseline_isa})
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.
 add_library(fastnorm_ops MODULE ${src}/bindings/controls.cc ${src}/bindings/norm_ops.cc
-            ${src}/bindings/depthwise_ops.cc ${src}/bindings/op.cc ${src}/bindings/update_ops.cc)
+            ${src}/bindings/conv_ops.cc ${src}/bindings/op.cc ${src}/bindings/update_ops.cc)
 target_link_libraries(fastnorm_ops PRIVATE kernels)
 if(APPLE)
   target_link_options(fastnorm_ops PRIVATE -undefined dynamic_lookup)

@@ -238,7 +238,10 @@ def optimizer_step(cpu: bool, fused: bool) -> Step:
         state, values = ([v.value for v in group] for group in (optimizer.variables, variables))
         compiled = jax.jit(optimizer.stateless_apply)
         return lambda: jax.block_until_ready(compiled(state, gradients, values))
-    apply = functools.partial(optimizer.apply, trainable_variables=variables)
+
+    def apply(gradients: list[Any]) -> Any:
+        return optimizer.apply(gradients, variables)
+
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
 

@@ -49,10 +49,14 @@ def main() -> None:
     step = workloads.make_step(**workload.contender(not options.stock).arguments)
     step(), step()
     with tempfile.TemporaryDirectory() as folder:
-        with tf.profiler.experimental.Profile(folder, tf.profiler.experimental.ProfilerOptions(3, 0)):
+        with tf.profiler.experimental.Profile(
+            folder, tf.profiler.experimental.ProfilerOptions(3, 0)
+        ):
             for _ in range(_STEPS):
                 step()
-        totals = op_milliseconds(next(Path(folder).rglob("*.xplane.pb")).read_bytes(), options.shapes)
+        totals = op_milliseconds(
+            next(Path(folder).rglob("*.xplane.pb")).read_bytes(), options.shapes
+        )
     print(f"{totals.total():8.1f} ms in all")
     for name, ms in totals.most_common(30 if options.shapes else 15):
         print(f"{ms:8.1f} ms {ms / totals.total():4.0%}  {name}")

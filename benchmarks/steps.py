@@ -106,20 +106,18 @@ def modes() -> str:
 def batches() -> str:
     rows, growth = [], []
     for name in _APPLICATIONS:
-        small, large = (_race(_sides(Workload(name, size, 224)), 3) for size in (4, 32))
-        rows += [[name, 4, *_pair(small)], [name, 32, *_pair(large)]]
+        small = _race(_sides(Workload(name, 4, 224)), 3)
+        rows.append([name, 4, *_pair(small)])
+        if name not in ("ResNet50", "MobileNetV2"):
+            continue
+        large = _race(_sides(Workload(name, 32, 224)), 2)
+        rows.append([name, 32, *_pair(large)])
         stock, fused = ((large[s].peak_mb - small[s].peak_mb) / 28 for s in ("stock", "fused"))
-        growth.append([name, f"{stock:.0f}", f"{fused:.0f}", f"{fused / stock:.2f}x", "not run"])
-    for row, name in zip(growth, _APPLICATIONS[:2], strict=False):
-        both = _race({str(n): Workload(name, n, 224).contender(True) for n in (16, 160)}, 3)
-        row[-1] = str(ratio([t / 10 for t in both["160"].seconds], both["16"].seconds))
-    header = ["model", "stock, MiB per added image", "fused", "ratio"]
-    return "\n\n".join(
-        [
-            page.table(["model", "batch", *_PAIR], rows),
-            page.table([*header, "fused time per image, batch 160 over 16"], growth),
-        ]
-    )
+        both = _race({str(n): Workload(name, n, 224).contender(True) for n in (16, 160)}, 2)
+        scaling = ratio([t / 10 for t in both["160"].seconds], both["16"].seconds)
+        growth.append([name, f"{stock:.0f} → {fused:.0f} ({fused / stock:.2f}x)", scaling])
+    header = ["model", "peak MiB per added image", "fused time per image, batch 160 over 16"]
+    return f"{page.table(['model', 'batch', *_PAIR], rows)}\n\n{page.table(header, growth)}"
 
 
 def without_norms() -> str:
@@ -134,8 +132,7 @@ def without_norms() -> str:
 
 def backends() -> str:
     cases = {
-        "ResNet50, PyTorch, eager": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="torch"),
-        "ResNet50, JAX": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="jax"),
-        "ResNet50, batch 4, TensorFlow with XLA": _sides(Workload("ResNet50", 4, 224, "xla")),
+        "ResNet50, batch 16, PyTorch": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="torch"),
+        "ResNet50, batch 4, JAX": _sides(Workload("ResNet50", 4, 224), KERAS_BACKEND="jax"),
     }
     return page.table(["case", *_PAIR], [[name, *_pair(_race(c))] for name, c in cases.items()])

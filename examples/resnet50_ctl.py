@@ -27,6 +27,7 @@ def train(run: Run) -> tuple[float, float] | None:
         import keras_fastnorm as fastnorm
 
         optimizer = fastnorm.FusedOptimizer(optimizer)
+        fastnorm.convert(model)  # its norms are fused already; this speeds up its convolutions
     strategy, variables = run.strategy, model.trainable_variables
 
     def hits(labels: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:

@@ -114,7 +114,7 @@ def _task(model: keras.Model, workload: Workload) -> tuple[Any, Any, str]:
 
     graph = graph_api.inner_graph(model)
     x = keras.tree.map_structure(sample, graph_api.input_structure(graph))
-    first = keras.tree.flatten(x)[0]
+    first = max(keras.tree.flatten(x), key=np.ndim)
     if workload.image_size and workload.image_size not in first.shape[1:]:
         raise ValueError(
             f"Expected --image_size to fit the model's input, {first.shape[1:]}. "

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 from tensorflow.python.distribute import values
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import config
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -70,6 +70,17 @@ def with_gradient(
         output = function(*inputs)
     record.record_operation("FastNormCustom", [output], list(inputs), gradient)
     return output
+
+
+def tape_is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a derivative may be wanted through it. A graph prunes the ones that aren't."""
+    if not tf.executing_eagerly() or record.should_record_backprop([tensor]):
+        return True
+    return bool(forwardprop_util.pack_tangents([tensor])[1])
 
 
 def skipped_inputs(op: Any) -> Sequence[int]:

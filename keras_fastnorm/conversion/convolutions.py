@@ -9,100 +9,117 @@ from keras.layers import Conv2D, DepthwiseConv2D
 from keras_fastnorm import patches
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.conversion import sources
-from keras_fastnorm.ops import routes
+from keras_fastnorm.ops import routes, windows
 from keras_fastnorm.ops.norm_spec import dtype_of, read
 from keras_fastnorm.ops.routes import Route
 
-_HOOKS = {Conv2D: "convolution_op", DepthwiseConv2D: "call"}
 _small_form: weakref.WeakKeyDictionary[keras.Layer, str] = weakref.WeakKeyDictionary()
-_depthwise_route: weakref.WeakKeyDictionary[keras.Layer, Route] = weakref.WeakKeyDictionary()
+_last_route: weakref.WeakKeyDictionary[keras.Layer, Route] = weakref.WeakKeyDictionary()
 
 
 def applies_to(layer: keras.Layer) -> bool:
-    if keras.backend.backend() != "tensorflow" or type(layer) not in _HOOKS:
+    if keras.backend.backend() != "tensorflow" or type(layer) not in (Conv2D, DepthwiseConv2D):
         return False
     grouping = layer.groups if type(layer) is Conv2D else layer.depth_multiplier
     plain = (layer.data_format, layer.dilation_rate, grouping) == ("channels_last", (1, 1), 1)
-    return plain and _HOOKS[type(layer)] not in vars(layer)
+    return plain and "call" not in vars(layer)
 
 
 def install(layer: keras.Layer) -> None:
-    def convolution_op(inputs: Any, kernel: Any) -> Any:
-        return _convolve(layer, inputs, kernel)
-
     def call(inputs: Any) -> Any:
-        return _call_depthwise(layer, inputs)
+        y = None
+        if _takes(layer, inputs) and not keras_api.in_symbolic_scope():
+            y = (_dense if type(layer) is Conv2D else _depthwise)(layer, inputs)
+        if y is None:
+            return patches.stock(layer, "call")(inputs)
+        return y if layer.activation is None else layer.activation(y)
 
-    patches.install(layer, _HOOKS[type(layer)], convolution_op if type(layer) is Conv2D else call)
+    patches.install(layer, "call", call)
 
 
-def _has_known_sizes(inputs: Any) -> bool:
-    return all((graph_api.static_shape(inputs) or (None, None))[1:])
+def _takes(layer: keras.Layer, inputs: Any) -> bool:
+    """Whether all sizes but the batch's are known, and Keras would have no error to raise."""
+    shape = graph_api.static_shape(inputs) or ()
+    if len(shape) != 4 or not all(shape[1:]) or "convolution_op" in vars(layer):
+        return False
+    large = all(size >= kernel for size, kernel in zip(shape[1:3], layer.kernel_size, strict=True))
+    return (large or layer.padding == "same") and dtype_of(inputs) == layer.compute_dtype
 
 
-def _keeps_input(layer: keras.Layer) -> bool:
-    return layer.trainable and keras_api.called_for_training()
+def _parameters(layer: keras.Layer) -> tuple[Any, Any]:
+    dtype = layer.compute_dtype
+    return read(layer.kernel, dtype), read(layer.bias, dtype) if layer.use_bias else None
+
+
+def _windows(layer: keras.Layer, source: sources.Source) -> list[windows.Window]:
+    axes = (source.unpadded.shape[1:3], layer.kernel_size, layer.strides, source.padding)
+    same = layer.padding == "same"
+    return [
+        windows.window(n, k, stride, same, zeros) for n, k, stride, zeros in zip(*axes, strict=True)
+    ]
 
 
 def _small_map_form(layer: Conv2D, inputs: Any) -> str:
     from keras_fastnorm.ops import small_conv
 
-    if layer.padding != "same" or not _has_known_sizes(inputs):
-        return ""
     return small_conv.choose_form(inputs, layer.kernel_size, layer.strides)
 
 
-def _convolve(layer: Conv2D, inputs: Any, kernel: Any) -> Any:
-    from keras_fastnorm.ops import recompute, small_conv
+def _dense(layer: Conv2D, inputs: Any) -> Any:
+    """The output before the activation, or None where Keras' own code is as good."""
+    from keras_fastnorm.compat import tf_api
+    from keras_fastnorm.ops import conv, small_conv
 
-    if not keras_api.in_symbolic_scope():
-        _small_form[layer] = _small_map_form(layer, inputs)
-        if _small_form[layer]:
-            return small_conv.convolve(inputs, kernel, layer.strides)
-        remake = sources.of(inputs).remake
-        if remake and _keeps_input(layer) and _has_known_sizes(inputs):
-            conv = recompute.Dense(inputs.shape[1:], kernel.shape, layer.strides, layer.padding)
-            return recompute.convolve(conv, inputs, read(kernel, dtype_of(inputs)), remake)
-    return patches.stock(layer, "convolution_op")(inputs, kernel)
-
-
-def _call_depthwise(layer: DepthwiseConv2D, inputs: Any) -> Any:
-    from keras_fastnorm.ops import depthwise, recompute
-
-    stock = patches.stock(layer, "call")
-    if keras_api.in_symbolic_scope():
-        return stock(inputs)
+    _small_form[layer] = _small_map_form(layer, inputs)
+    if _small_form[layer]:
+        kernel, bias = _parameters(layer)
+        y = small_conv.convolve(inputs, kernel, layer.strides)
+        return y if bias is None else keras.ops.add(y, bias)
+    if not layer.trainable or not tf_api.tape_is_recording():
+        return None
     route = routes.choose(inputs, training=keras_api.called_for_training())
-    if route.name == "native" and (dtype_of(inputs) != "float32" or not _has_known_sizes(inputs)):
-        route = Route("framework", "our kernel needs float32 images of a known size")
-    _depthwise_route[layer] = route
     if route.name != "native":
-        return stock(inputs)
-    x, padding, remake = sources.of(inputs)
-    axes = zip(x.shape[1:3], layer.kernel_size, layer.strides, padding, strict=True)
-    same = layer.padding == "same"
-    conv = depthwise.Convolution(*(depthwise.window(n, k, s, same, p) for n, k, s, p in axes))
-    if min(conv.rows.outputs, conv.columns.outputs) < 1:
-        return stock(inputs)  # it has an error for this
-    kernel = read(layer.kernel, "float32")
-    if remake and _keeps_input(layer):
-        y = recompute.convolve(conv, x, kernel, remake)
+        _last_route[layer] = route
+        return None
+    obstacle, source = conv.weight_kernel_obstacle(layer.compute_dtype), sources.of(inputs)
+    _last_route[layer] = Route("framework", obstacle) if obstacle else route
+    if obstacle and not source.remake:
+        return None
+    geometry = conv.Dense(*_windows(layer, source))
+    return conv.convolve(geometry, inputs, *_parameters(layer), source.remake)
+
+
+def _depthwise(layer: DepthwiseConv2D, inputs: Any) -> Any:
+    from keras_fastnorm.ops import conv, depthwise
+
+    route = routes.choose(inputs, training=keras_api.called_for_training())
+    if route.name == "native" and layer.compute_dtype != "float32":
+        route = Route("framework", f"no kernel for {layer.compute_dtype}")
+    _last_route[layer] = route
+    if route.name != "native":
+        return None
+    source, (kernel, bias) = sources.of(inputs), _parameters(layer)
+    geometry = depthwise.Depthwise(*_windows(layer, source))
+    if source.remake and layer.trainable:
+        y = conv.convolve(geometry, source.unpadded, kernel, None, source.remake)
     else:
-        y = conv.forward(x, kernel)
-    if layer.use_bias:
-        y = keras.ops.add(y, layer.bias)
-    return y if layer.activation is None else layer.activation(y)
+        y = geometry.forward(source.unpadded, kernel)
+    return y if bias is None else keras.ops.add(y, bias)
 
 
 def small_map_form(layer: keras.Layer) -> str:
     """The form of the last call, or the one it would take; empty for TensorFlow's own."""
-    if type(layer) is not Conv2D or not patches.installed(layer, "convolution_op"):
+    if type(layer) is not Conv2D or not patches.installed(layer, "call"):
         return ""
     if layer in _small_form:
         return _small_form[layer]
-    return next(filter(None, (_small_map_form(layer, x) for x in graph_api.symbolic_inputs(layer))), "")
+    inputs = [x for x in graph_api.symbolic_inputs(layer) if _takes(layer, x)]
+    return next(filter(None, (_small_map_form(layer, x) for x in inputs)), "")
 
 
-def depthwise_route(layer: keras.Layer) -> Route | None:
-    """The route of a converted depthwise layer's last call, if there was one."""
-    return _depthwise_route.get(layer) if patches.installed(layer, "call") else None
+def describe(layer: keras.Layer) -> str:
+    """What ran in a converted convolution's last call, where it had a choice."""
+    if layer not in _last_route or not patches.installed(layer, "call"):
+        return ""
+    kind = "convolutions' weight gradients" if type(layer) is Conv2D else "depthwise convolutions"
+    return f"{kind}: {_last_route[layer]}"

@@ -62,8 +62,8 @@ def report(model: keras.Layer) -> Report:
             rows.append(_norm_row(layer, predicted.get(layer), xla))
         elif not xla and (form := convolutions.small_map_form(layer)):
             rows.append(Row(layer.name, "portable", (), f"a map smaller than its kernel: {form}"))
-    depthwise = collections.Counter(filter(None, map(convolutions.depthwise_route, layers)))
-    rows.notes = tuple(f"{n} depthwise convolutions: {route}" for route, n in depthwise.items())
+    kinds = collections.Counter(filter(None, map(convolutions.describe, layers)))
+    rows.notes = tuple(f"{count} {kind}" for kind, count in kinds.items())
     optimizer = model_optimizer.optimizer_of(model)
     if optimizer is not None:
         rows.notes += (f"optimizer: {describe_optimizer(optimizer, xla)}",)

@@ -214,7 +214,7 @@ def test_revert_undoes_the_callback_too():
     fit(model, FastNormCallback("mixed_float16"))
     assert revert(revert(model)) is model
     assert (model.optimizer, model.to_json()) == (optimizer, config)
-    assert report(model).notes == ("optimizer: stock",)
+    assert report(model).notes[-1] == "optimizer: stock"
     assert not [
         v
         for x in model.layers
@@ -235,7 +235,7 @@ def test_revert_leaves_an_optimizer_that_the_user_fused():
     model = compiled()
     FusedOptimizer(model.optimizer)
     fit(model, FastNormCallback())
-    assert report(revert(model)).notes != ("optimizer: stock",)
+    assert report(revert(model)).notes[-1] != "optimizer: stock"
 
 
 def test_the_report_prints_as_a_table():

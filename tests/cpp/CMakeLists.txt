@@ -1,4 +1,4 @@
-add_library(cases OBJECT conversion_test.cc depthwise_test.cc harness.cc isa_test.cc norm_test.cc
+add_library(cases OBJECT conv_test.cc conversion_test.cc harness.cc isa_test.cc norm_test.cc
             thread_pool_test.cc update_test.cc)
 # They are slow to optimize, and the kernels are what is under test.
 target_compile_options(cases PRIVATE -O1)

@@ -38,6 +38,17 @@ bool tasks_meet(
   return met;
 }
 
+TEST(the_caller_gets_what_a_task_throws) {
+  set_thread_count(3);
+  bool caught = false;
+  try {
+    parallel_for(100, [](int64_t) { throw std::bad_alloc(); });
+  } catch (const std::bad_alloc&) {
+    caught = true;
+  }
+  CHECK(caught && runs_each_task_once(100));
+}
+
 TEST(each_task_runs_once) {
   for (int threads : {1, 2, 5}) {
     set_thread_count(threads);

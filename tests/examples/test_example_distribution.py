@@ -1,13 +1,6 @@
 """Both trainers on two logical CPUs, and on two worker processes."""
 
-import contextlib
-import functools
-import json
-import os
-import shutil
 import signal
-import socket
-import subprocess
 
 import numpy as np
 import pytest
@@ -27,6 +20,7 @@ from resnet50 import distribution
 from resnet50.messages import RunError
 from resnet50.tf_config import Task
 from tf_support import two_replicas
+from workers import run_cluster
 
 slow = pytest.mark.slow
 
@@ -89,49 +83,11 @@ def test_the_mirrored_flag_takes_every_logical_cpu(tmp_path, reference):
     assert_same_run(tmp_path, reference.model_dir)
 
 
-@functools.cache
-def can_isolate():
-    probe = ["unshare", "-rn", "ip", "link", "set", "lo", "up"]
-    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
-    return tools and subprocess.run(probe, capture_output=True).returncode == 0
-
-
-@contextlib.contextmanager
-def private_network():
-    """Yields a prefix for commands, and two free ports. Workers listen on every interface."""
-    if not can_isolate():
-        with socket.socket() as one, socket.socket() as other:
-            one.bind(("127.0.0.1", 0))
-            other.bind(("127.0.0.1", 0))
-            ports = one.getsockname()[1], other.getsockname()[1]
-        yield [], ports
-        return
-    # The namespace lasts until `cat` loses its input.
-    script = ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo && exec cat"]
-    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        yield ["nsenter", f"-t{holder.pid}", "-U", "-n", "--preserve-credentials"], (2301, 2302)
-
-
 def two_workers(trainer, root, *flags, second_flags=(), second_env=None):
     """Trains into root/run. Returns the two exit statuses, and what each worker printed."""
     flags = (f"--model_dir={root / 'run'}", "--distribution_strategy=multi_worker_mirrored", *flags)
-    logs = [root / f"worker{index}.log" for index in range(2)]
-    with private_network() as (prefix, ports), contextlib.ExitStack() as stack:
-        cluster, workers = {"worker": [f"127.0.0.1:{port}" for port in ports]}, []
-        for index, (own_flags, own_env) in enumerate([((), {}), (second_flags, second_env or {})]):
-            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            worker = subprocess.Popen(
-                [*prefix, *command(trainer, *flags, *own_flags, on_tiny=True)],
-                # gRPC would send even loopback traffic to a proxy that the environment names.
-                env=os.environ | own_env | {"TF_CONFIG": config, "no_grpc_proxy": "127.0.0.1"},
-                stdout=stack.enter_context(logs[index].open("w")),
-                stderr=subprocess.STDOUT,
-            )
-            workers.append(stack.enter_context(worker))
-            stack.callback(worker.kill)
-        statuses = [worker.wait(timeout=600) for worker in workers]
-    printed = [log.read_text() for log in logs]
+    commands = [command(trainer, *flags, *own, on_tiny=True) for own in ((), second_flags)]
+    statuses, printed = run_cluster(commands, ({}, second_env or {}))
     assert not any("Traceback" in text for text in printed), printed
     return statuses, printed
 

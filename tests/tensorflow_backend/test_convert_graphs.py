@@ -22,7 +22,9 @@ def traced_pass(model, *inputs, **options):
         with tf.GradientTape() as tape:
             tape.watch(xs)
             outputs = model(xs if len(xs) > 1 else xs[0], training=True)
-            loss = sum(tf.reduce_sum(tf.sin(y)) for y in tf.nest.flatten(outputs))
+            # Weighted, since a plain sum of a norm's outputs hardly depends on its input.
+            flat = tf.nest.flatten(outputs)
+            loss = sum(tf.reduce_sum(y * tf.cast(normal(y.shape[1:], 9), y.dtype)) for y in flat)
         return outputs, tape.gradient(loss, [xs, model.trainable_weights])
 
     return step(list(inputs)), model.get_weights()

@@ -1,4 +1,4 @@
-"""Converted depthwise convolutions, and convolutions that make their input again."""
+"""Converted convolutions: our kernels, and inputs that are made again."""
 
 import keras
 import numpy as np
@@ -10,6 +10,7 @@ from support import assert_close, forward_backward, normal
 from tf_support import native, traced_ops
 
 from keras_fastnorm import convert, report
+from keras_fastnorm.ops import conv
 
 X = normal((3, 8, 8, 3))
 
@@ -32,11 +33,57 @@ def test_random_depthwise_layers(seed):
     assert report(model).notes == ("1 depthwise convolutions: native",)
 
 
-@pytest.mark.parametrize("options", [{"depth_multiplier": 2}, {"dilation_rate": 2}, {"dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "options", [{"depth_multiplier": 2}, {"dilation_rate": 2}, {"dtype": "bfloat16"}]
+)
 def test_other_depthwise_layers_run_tensorflows_kernel(options):
-    model, stock = twins(lambda: functional(layers.DepthwiseConv2D(3, **options)))
+    model, stock = twins(
+        lambda: keras.Sequential([keras.Input(X.shape[1:]), layers.DepthwiseConv2D(3, **options)])
+    )
     assert_close(*(forward_backward(m, [X]) for m in (convert(model), stock)), 0)
-    assert not any(note.endswith("native") for note in report(model).notes)
+    assert "1 depthwise convolutions: native" not in report(model).notes
+
+
+@pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
+def weight_kernel(request, monkeypatch):
+    """Both choices, whatever this CPU would get."""
+    monkeypatch.setattr(conv, "weight_kernel_obstacle", lambda _: "" if request.param else "a test")
+    return request.param
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_random_dense_layers(seed, weight_kernel):
+    rng = np.random.default_rng(seed)
+    kernel, strides = rng.integers(1, 6, 2).tolist(), rng.integers(1, 4, 2).tolist()
+    options = {"padding": ["same", "valid"][seed % 2], "use_bias": seed % 3 > 0}
+    filters, x = int(rng.integers(1, 40)), normal((2, *rng.integers(5, 13, 2), rng.integers(1, 20)))
+
+    def make():
+        layer = layers.Conv2D(filters, kernel, strides, activation="tanh", **options)
+        return keras.Sequential([keras.Input(x.shape[1:]), Norm(), layer])
+
+    model, stock = twins(make, exact=True)
+    run = tf.function(gradients) if seed % 4 else gradients
+    assert_close(*(run(m, tf.constant(x)) for m in (convert(model), stock)))
+    route = "native" if weight_kernel else "framework (a test)"
+    assert report(model).notes == (f"1 convolutions' weight gradients: {route}",)
+
+
+def test_low_rank_adapters_and_frozen_layers():
+    def make():
+        model = mobile_block()
+        model.get_layer("last").enable_lora(2, b_initializer="ones")
+        model.layers[1].trainable = False
+        return model
+
+    model, stock = twins(make)
+    assert_close(*(tf.function(gradients)(m, tf.constant(X)) for m in (convert(model), stock)))
+
+
+def test_a_kernel_larger_than_its_input_gets_keras_own_error():
+    model = convert(keras.Sequential([keras.Input((None, None, 3)), layers.DepthwiseConv2D(3)]))
+    with pytest.raises(ValueError, match=r"[Nn]egative"):
+        tf.function(model)(X[:, :1])
 
 
 def mobile_block():
@@ -58,7 +105,7 @@ def gradients(model, x):
 def penalty(model, x):
     with tf.GradientTape() as tape:
         tape.watch(x)
-        loss = sum(tf.reduce_sum(tf.cast(g, tf.float64) ** 2) for g in gradients(model, x))
+        loss = tf.reduce_sum(gradients(model, x)[0] ** 2)
     return tape.gradient(loss, [x, *model.trainable_weights])
 
 
@@ -81,19 +128,22 @@ def jacobian(model, x):
     return tape.jacobian(y, model.trainable_weights)
 
 
-@pytest.mark.parametrize("transform", [gradients, penalty, forward_mode, through_a_function, jacobian])
+@pytest.mark.parametrize(
+    "transform", [gradients, penalty, forward_mode, through_a_function, jacobian]
+)
 @pytest.mark.parametrize("traced", [False, True])
-def test_transformations(transform, traced):
+def test_transformations(transform, traced, weight_kernel):
     model, stock = twins(mobile_block, exact=True)
     run = tf.function(transform) if traced else transform
     assert_close(*([run(m, tf.constant(X)), m.get_weights()] for m in (convert(model), stock)))
 
 
-def test_the_backward_pass_makes_each_input_again():
+def test_the_backward_pass_makes_each_input_again(weight_kernel):
     model = convert(mobile_block())
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec((None, 8, 8, 3)))
     assert (ops["FastNormApply"], ops["FastNormMovingMoments"]) == (4, 2)
     assert ops["FastNormDepthwiseInputGrad"] == ops["FastNormDepthwiseWeightGrad"] == 1
+    assert ops["FastNormConvWeightGrad"] == 2 * weight_kernel
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
 
 

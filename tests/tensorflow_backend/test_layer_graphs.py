@@ -189,7 +189,10 @@ def test_transformations(route, transform, traced):
     pair = NormPair(SHAPE, "relu")
     if transform is hessian_vector:
         # Keras 3.12 stops the gradient of the mean inside the variance, which spoils this one.
-        pair.stock._moments = lambda x, _: (tf.reduce_mean(x, [0, 1, 2]), tf.math.reduce_variance(x, [0, 1, 2]))
+        pair.stock._moments = lambda x, _: (
+            tf.reduce_mean(x, [0, 1, 2]),
+            tf.math.reduce_variance(x, [0, 1, 2]),
+        )
     run = (lambda *s: tf.function(lambda: transform(*s))()) if traced else transform
     assert_close(*both(pair, run))
     assert route_of(pair.fused) == route

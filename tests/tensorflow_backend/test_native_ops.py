@@ -14,7 +14,8 @@ from support import NormPair, assert_close, forward_backward, normal, route_of, 
 
 from keras_fastnorm import norm_call, notices
 from keras_fastnorm.ops import library
-from keras_fastnorm.ops.depthwise import Convolution, Window
+from keras_fastnorm.ops.depthwise import Depthwise
+from keras_fastnorm.ops.windows import Window, to_attributes
 
 LIBRARY = library.require()
 OPS = LIBRARY.ops
@@ -53,6 +54,19 @@ def test_same_bits_on_any_thread_count(axis):
         assert_close(result, results[0], 0)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((16, 32768, 16), -1), ((16, 2, 262144), 1)])
+def test_outputs_large_enough_to_bypass_the_cache(shape, axis):
+    """Sixteen copies of one sample have its statistics, and so its outputs and input gradients."""
+    layer, results = NormPair(shape, "relu", axis=axis).fused, []
+    for copies in (1, 16):
+        x, residual, dy = (tf.tile(normal((1, *shape[1:]), i), [copies, 1, 1]) for i in range(3))
+        with tf.GradientTape() as tape:
+            tape.watch([x, residual])
+            y = layer(x, residual=residual, training=True)
+        results.append([y, *tape.gradient(y, [x, residual], dy)])
+    assert_close(results[1], [tf.tile(t, [16, 1, 1]) for t in results[0]])
+
+
 def test_concurrent_ops():
     x = tf.constant(normal((4096, 64)))
     expected = OPS.fast_norm_moments(x, axis=1)
@@ -88,7 +102,7 @@ def moving(mean):
     return OPS.fast_norm_moving_moments(mean.handle, variance.handle, X, axis=1, keep=1, rate=0)
 
 
-CONV, KERNEL = Convolution(*[Window(4, 4, 3, 1, 1)] * 2), tf.ones((3, 3, 3, 1))
+CONV, KERNEL = Depthwise(*[Window(4, 4, 3, 1, 1)] * 2), tf.ones((3, 3, 3, 1))
 WEIGHTS, VELOCITY, MISFIT = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
 
 
@@ -125,6 +139,12 @@ def never_assigned():
         (lambda: CONV.input_gradient(X, KERNEL), r"rank 4.*\(2, 3\)"),
         (lambda: update(state=[MISFIT.handle]), r"`state`.*\(3,\).*\(4,\)"),
         (lambda: update(gradients=[X]), r"`gradient`.*\(3,\).*\(2, 3\)"),
+        (
+            lambda: OPS.fast_norm_conv_weight_grad(
+                tf.ones((1, 4, 4, 3)), tf.ones((2, 4, 4, 5)), **to_attributes(CONV)
+            ),
+            r"`dy`.*\(1, 4, 4, 5\).*\(2, 4, 4, 5\)",
+        ),
         (lambda: update(state=[]), "1 state variables. Received: 0"),
         (lambda: update(coefficients=[]), "1 coefficients. Received: 0"),
         (lambda: update(learning_rate=C), r"`learning_rate`.*\(3,\)"),

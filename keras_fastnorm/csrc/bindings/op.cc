@@ -1,5 +1,7 @@
 #include "bindings/op.h"
 
+#include <sys/mman.h>
+
 #include <cstdio>
 #include <cstring>
 #include <numeric>
@@ -99,12 +101,24 @@ const Tensor& Call::input(int index, const Shape& shape, const char* name, const
   return tensor;
 }
 
+// malloc maps a buffer this large afresh each time, and faulting it in page by page takes longer
+// than a kernel does.
+static void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = 2 << 20, kAlwaysMapped = 32 << 20;
+  if (bytes < kAlwaysMapped) return;
+  const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 const Tensor& Call::output(int index, const Shape& shape, const std::vector<int>& reusable) {
-  int forwarded;
+  int forwarded = -1;
   Tensor tensor(TF_ForwardInputOrAllocateOutput(
       context_, reusable.data(), static_cast<int>(reusable.size()), index, shape.data(),
       static_cast<int>(shape.size()), &forwarded, status_));
   status_.check();
+  if (forwarded < 0) ask_for_huge_pages(tensor.data(), tensor.float_count() * sizeof(float));
   return keep(std::move(tensor));
 }
 

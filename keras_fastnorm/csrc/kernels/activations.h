@@ -56,6 +56,12 @@ struct HardSilu {
   }
 };
 
+// Whether writing the gradient out is cheaper than computing it in both backward passes.
+template <class Activation>
+constexpr bool kCostly = false;
+template <>
+constexpr bool kCostly<Silu> = true;
+
 #define FASTNORM_ACTIVATIONS Linear, Relu, CappedRelu, LeakyRelu, Silu, HardSilu
 
 }  // namespace

@@ -78,9 +78,14 @@ class Strips {
       for (int64_t row = task * task_rows_; row < end; ++row) {
         for (const Span& span : spans_) {
           find_taps(row, span, &taps);
-          const Strip strip{
-              taps.data(),    static_cast<int>(taps.size()),   span.count,
-              conv_.channels, columns_.source_step * channels, columns_.target_step * channels};
+          const Strip strip{taps.data(),
+                            static_cast<int>(taps.size()),
+                            span.count,
+                            conv_.channels,
+                            columns_.source_step,
+                            columns_.target_step,
+                            columns_.source_step * channels,
+                            columns_.target_step * channels};
           visit(strip, (row * columns_.targets + span.first) * channels, task);
         }
       }

@@ -3,12 +3,9 @@
 
 #include <cstdint>
 
-namespace fastnorm {
+#include "kernels/window.h"
 
-// Output i reads inputs i * stride - before + [0, kernel), where they exist.
-struct Window {
-  int inputs, outputs, kernel, stride, before;
-};
+namespace fastnorm {
 
 // x is [images, rows.inputs, columns.inputs, channels], y has the outputs' sizes, and the weights
 // are [rows.kernel, columns.kernel, channels].

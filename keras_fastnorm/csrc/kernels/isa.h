@@ -28,6 +28,7 @@ struct NormOperands {
   const float *mean, *scale, *offset;
   const float *dx_slope, *dx_offset;
   float parameter;  // the activation's
+  bool streams;     // whether `out` bypasses the cache; each of its rows must then be aligned
 };
 
 // Two sums per column, which a kernel adds to.
@@ -40,10 +41,11 @@ struct NormKernels {
   void (*moments)(const NormOperands&, const Tile&, Sums);
   // out = activation(z).
   void (*forward)(const NormOperands&, const Tile&);
-  // Sums of g and g * d; out = g, if `residual` or `y` is set.
+  // Sums of g and g * d; out = g, if `residual` or `y` is set, or `out` is and `keeps_g`.
   void (*backward_sums)(const NormOperands&, const Tile&, Sums);
   // out = g * scale + d * dx_slope + dx_offset.
   void (*backward_input)(const NormOperands&, const Tile&);
+  bool keeps_g;
 };
 
 // A piece of one variable, with the same piece of all that belongs to it.
@@ -85,7 +87,22 @@ struct Tap {
 struct Strip {
   const Tap* taps;
   int count, pixels, channels;
-  int64_t source_step, target_step;
+  int source_pixels, target_pixels;  // from each to the next
+  int64_t source_step, target_step;  // the same, in floats
+};
+
+constexpr int kPanelRows = 6, kBlockRows = 192, kBlockColumns = 256, kBlockPixels = 192;
+// An odd number of cache lines, so that a column of a block spreads over the cache's sets.
+constexpr int kBlockStride = kBlockRows + 16;
+
+// Operands of a matrix product, within the limits above. `patches` has kBlockStride floats a pixel.
+// It is read, and `sums` written, to a multiple of kPanelRows rows and 2 * kMaxLanes columns.
+struct Block {
+  const float *patches, *dy;
+  float *panels, *sums;  // the first is scratch, of kBlockPixels * kBlockColumns
+  float* column_sums;    // of dy; or null
+  int64_t dy_stride;
+  int pixels, rows, columns, sums_stride;
 };
 
 struct Isa {
@@ -104,6 +121,8 @@ struct Isa {
   void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
   // For each tap and channel, sums[weight] += the sum over pixels of source * target.
   void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
+  // sums += patches^T * dy.
+  void (*multiply_block)(const Block&);
 };
 
 // The sets that this CPU runs, widest first, then null.

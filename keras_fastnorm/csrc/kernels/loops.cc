@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with FASTNORM_ISA as its name.
+#include "kernels/conv_loops.h"
 #include "kernels/depthwise_loops.h"
 #include "kernels/norm_loops.h"
 #include "kernels/update_loops.h"
@@ -13,7 +14,8 @@
                           all_finite,                      \
                           average,                         \
                           weigh_taps,                      \
-                          correlate_taps};
+                          correlate_taps,                  \
+                          multiply_block};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {

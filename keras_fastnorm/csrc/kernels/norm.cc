@@ -64,6 +64,17 @@ std::vector<double> inverse_deviations(const Norm& norm) {
   return inverse;
 }
 
+// Whether `out` is too large to stay in a cache, and is not an input that is cached already.
+bool worth_streaming(const Extent& extent, const NormOperands& o) {
+  constexpr int64_t kCacheFloats = 8 << 20;
+  // Rows a page or more apart, streamed side by side, are slower than plain stores.
+  if (extent.inner == 1 && extent.channels >= 1024) return false;
+  const bool aligned = reinterpret_cast<uintptr_t>(o.out) % (kMaxLanes * sizeof(float)) == 0 &&
+                       (extent.inner == 1 ? extent.channels : extent.inner) % kMaxLanes == 0;
+  const bool fresh = o.out != o.x && o.out != o.residual && o.out != o.dy && o.out != o.y;
+  return o.out && aligned && fresh && extent.size() >= kCacheFloats;
+}
+
 // What the forward and backward passes share.
 struct Plan {
   const Tiling tiling;
@@ -123,6 +134,7 @@ void normalize(const Norm& norm, void* y) {
   if (norm.extent.size() == 0) return;
   Plan plan(norm);
   plan.operands.out = y;
+  plan.operands.streams = worth_streaming(norm.extent, plan.operands);
   run(plan.tiling, Order::kReverse,
       [&](const Tile& tile, int64_t) { plan.kernels.forward(plan.operands, tile); });
 }
@@ -141,7 +153,9 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
   NormOperands& operands = plan.operands;
   operands.dy = gradients.dy;
   operands.y = gradients.y;
-  operands.out = gradients.dresidual;
+  const bool in_dx = plan.kernels.keeps_g && !gradients.dresidual && gradients.dx != norm.x;
+  void* const g = operands.out = in_dx ? gradients.dx : gradients.dresidual;
+  operands.streams = !in_dx && worth_streaming(norm.extent, operands);
   const ChannelSums sums = reduce(plan.tiling, channels, operands, plan.kernels.backward_sums);
   for (int64_t c = 0; c < channels; ++c) {
     gradients.dbeta[c] = static_cast<float>(sums.first[c]);
@@ -160,12 +174,13 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
     operands.dx_offset = offset.data();
   }
   auto kernel = plan.kernels.backward_input;
-  if (gradients.dresidual) {  // it holds g, so the activation is done with
+  if (g) {  // the activation is done with
     kernel = active_isa().norm("linear", norm.dtype)->backward_input;
-    operands.dy = gradients.dresidual;
+    operands.dy = g;
     operands.residual = operands.y = nullptr;
   }
   operands.out = gradients.dx;
+  operands.streams = worth_streaming(norm.extent, operands);
   run(plan.tiling, Order::kReverse, [&](const Tile& tile, int64_t) { kernel(operands, tile); });
 }
 

@@ -28,19 +28,13 @@ struct Rows {
   }
 
   template <class T>
-  static FASTNORM_INLINE void fetch(const T* base, At at) {
-    // As an integer, since it may lie past the end.
-    __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + at.later * sizeof(T)));
-  }
-  template <class T>
   FASTNORM_INLINE Vec read(const T* base, At at) const {
-    fetch(base, at);
+    fetch(base, at.later);
     return load(base + at.now, lanes);
   }
   template <class T>
   FASTNORM_INLINE void write(T* base, At at, Vec v) const {
-    fetch(base, at);
+    fetch(base, at.later);
     store(base + at.now, v, lanes);
   }
 };
@@ -117,7 +111,12 @@ struct View {
   FASTNORM_INLINE Vec read(const void* base, At i) const {
     return rows.read(static_cast<const T*>(base), i);
   }
-  FASTNORM_INLINE void write(At i, Vec v) const { rows.write(static_cast<T*>(o.out), i, v); }
+  FASTNORM_INLINE void write(At i, Vec v) const {
+    if (sizeof(T) == sizeof(float) && rows.lanes == kLanes && o.streams) {
+      return stream(static_cast<float*>(o.out) + i.now, v);
+    }
+    rows.write(static_cast<T*>(o.out), i, v);
+  }
   FASTNORM_INLINE Vec d(At i) const { return read(o.x, i) - mean; }
   FASTNORM_INLINE Vec z(Vec d, At i) const {
     if (With == kOutput) return read(o.y, i);
@@ -137,6 +136,7 @@ FASTNORM_INLINE void for_each_view(const NormOperands o, const Tile tile, Body b
     body(View<T, Activation, With, decltype(rows)>{o, rows, load(o.mean + j), load(o.scale + j),
                                                    load(o.offset + j)});
   });
+  if (o.streams) end_streaming();
 }
 
 template <class T, class Activation>
@@ -151,7 +151,7 @@ void forward(const NormOperands& operands, const Tile& tile) {
 }
 
 // The sums over a tile's few rows are in float, and longer ones in double.
-template <class T, class Activation, Extra With>
+template <class T, class Activation, Extra With, bool Keep = With != kNothing>
 void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sums) {
   alignas(64) float first[kMaxTileWidth], second[kMaxTileWidth];
   for (int j = 0; j < tile.width; j += kLanes) store(first + j, Vec{}), store(second + j, Vec{});
@@ -161,7 +161,7 @@ void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sum
       const Vec d = v.d(i), g = v.g(d, i);
       sum += g;
       products = mul_add(g, d, products);
-      if (With != kNothing) v.write(i, g);
+      if (Keep) v.write(i, g);
     });
     const int j = v.rows.column;
     store(first + j, load(first + j) + sum);
@@ -173,10 +173,18 @@ void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sum
   }
 }
 
+// Not in half precision, where g would be rounded.
+template <class T, class Activation>
+constexpr bool kKeepsG = kCostly<Activation> && sizeof(T) == sizeof(float);
+
 template <class T, class Activation>
 void backward_sums(const NormOperands& operands, const Tile& tile, Sums sums) {
   if (operands.y) return backward_sums_with<T, Activation, kOutput>(operands, tile, sums);
   if (operands.residual) return backward_sums_with<T, Activation, kResidual>(operands, tile, sums);
+  if constexpr (kKeepsG<T, Activation>) {
+    if (operands.out)
+      return backward_sums_with<T, Activation, kNothing, true>(operands, tile, sums);
+  }
   backward_sums_with<T, Activation, kNothing>(operands, tile, sums);
 }
 
@@ -202,7 +210,7 @@ void backward_input(const NormOperands& operands, const Tile& tile) {
 
 template <class T, class A>
 constexpr NormKernels kNormKernels = {moments<T>, forward<T, A>, backward_sums<T, A>,
-                                      backward_input<T, A>};
+                                      backward_input<T, A>, kKeepsG<T, A>};
 
 template <class... A>
 const NormKernels* find_norm(const char* activation, DType dtype) {

@@ -220,6 +220,31 @@ FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
 
 FASTNORM_INLINE void store(float* to, Vec v, int n = kLanes) { memcpy(to, &v, n * sizeof(float)); }
 
+// A store that bypasses the cache, and so doesn't read the line first. `to` must be aligned, and
+// end_streaming() must come before another thread reads it.
+FASTNORM_INLINE void stream(float* to, Vec v) {
+#if defined(FASTNORM_AVX512)
+  _mm512_stream_ps(to, v);
+#elif defined(FASTNORM_AVX2)
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+FASTNORM_INLINE void end_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+// Starts to bring base[index] into the cache. The sum is of integers: it may lie past the end.
+template <class T>
+FASTNORM_INLINE void fetch(const T* base, int64_t index) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)));
+}
+
 // Calls body(index, lanes) over [0, size). Inlining makes `lanes` a constant in the main loop.
 template <class Body>
 FASTNORM_INLINE void for_each_vector(int size, Body body) {

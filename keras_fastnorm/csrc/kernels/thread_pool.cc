@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -51,10 +52,16 @@ struct Job {
   int vacancies;    // helpers that may still join
   int helpers = 0;  // helpers at work
   std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
 
   void drain() {
     FlushDenormals flush;
-    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+    try {
+      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
   }
 };
 
@@ -132,6 +139,7 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   } else {
     job.drain();
   }
+  if (job.error) std::rethrow_exception(job.error);
 }
 
 }  // namespace fastnorm
