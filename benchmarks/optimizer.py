@@ -1,10 +1,12 @@
 """One optimizer step over ResNet-50's variables."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
 import page
@@ -24,6 +26,7 @@ _CASES: dict[str, tuple[Callable[[], Any], Callable[..., Any] | None]] = {
         None,
     ),
 }
+_WRAPS = (lambda optimizer: optimizer, FusedOptimizer)
 
 
 class _Side:
@@ -46,6 +49,24 @@ def _torch_step(make: Callable[..., Any], gradients: list[tf.Tensor]) -> Callabl
     for weight in weights:
         weight.grad = weight.detach() / 2
     return make(weights, fused=True).step
+
+
+def _gpu_route_ops(optimizer: Any, gradients: list[tf.Tensor]) -> int:
+    """The ops that would each launch a kernel, in the graph that a GPU gets."""
+    variables = [keras.Variable(g) for g in gradients]
+    optimizer.build(variables)
+    with mock.patch.dict(os.environ, KERAS_FASTNORM_ROUTE="framework"):
+        step = tf.function(lambda g: optimizer.apply(g, variables)).get_concrete_function(gradients)
+    free = ("Placeholder", "Const", "Identity", "NoOp", "ReadVariableOp", "AssignVariableOp")
+    return sum(op.type not in free for op in step.graph.get_operations())
+
+
+def _gpu_route_table(gradients: list[tf.Tensor]) -> str:
+    rows = [
+        [name, *(_gpu_route_ops(wrap(keras.optimizers.get(name)), gradients) for wrap in _WRAPS)]
+        for name in ("Adam", "AdamW", "RMSprop")
+    ]
+    return page.table(["optimizer", "stock", "fused"], rows)
 
 
 def table() -> str:
@@ -71,7 +92,14 @@ def table() -> str:
             ]
         )
     header = ["optimizer", "graph, ms", "eager, ms", "PyTorch `fused=True` → our graph, ms"]
-    return page.table([*header, "tracing, s", "our steps' extra memory, MiB"], rows)
+    return "\n\n".join(
+        [
+            page.table([*header, "tracing, s", "our steps' extra memory, MiB"], rows),
+            "Ops that compute, as traced for the `framework` route that a GPU takes. RMSprop's "
+            "update is one call of an XLA program, whose kernels are not counted:",
+            _gpu_route_table(gradients),
+        ]
+    )
 
 
 def _cell(times: dict[str, list[float]], peer: str, ours: str) -> str:

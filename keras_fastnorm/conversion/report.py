@@ -43,8 +43,8 @@ def report(model: keras.Layer) -> Report:
     Returns:
         Rows of `layer` (its name), `route` ("native", "framework", "portable", or "stock" for a
         norm that was left alone), `fused_with` (such as `("add", "relu")`) and `reason` (why it
-        is not fused further, or not on the fastest route). Convolutions that run in another form
-        have rows too. Printed, it is a table, with the optimizer's route below it.
+        is not fused further, or not on the fastest route). Convolutions of small maps have
+        rows too. Printed, it is a table, with other convolutions and the optimizer below it.
 
     Example:
         >>> print(report(convert(model)))

@@ -1,8 +1,10 @@
 """What the layer stores, and what it loads."""
 
 import pickle
+from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 from support import assert_close, images, randomize, residual_network
@@ -60,3 +62,10 @@ def test_the_stored_names_never_change():
 def test_stock_files_still_load_as_stock(tmp_path):
     loaded = saved(plain(layers.BatchNormalization), tmp_path)
     assert type(loaded.layers[0]) is layers.BatchNormalization
+
+
+def test_a_file_from_the_first_release_opens_whole():
+    model = keras.saving.load_model(Path(__file__).parents[1] / "stored" / "0.1.0.keras")
+    assert type(model.get_layer("norm")) is FusedBatchNormalization
+    assert int(model.optimizer.iterations.numpy()) == 1
+    assert_close(model(np.float32([[1, 2, 3]])), np.float32([[2.508836, 4.033342, 4.243467]]))
