@@ -100,7 +100,7 @@ def modes() -> str:
         "the trainers' ResNet-50": example("graph"),
         "the trainers' ResNet-50, eager": example("eager"),
     }
-    return page.table(["case", *_PAIR], [[name, *_pair(_race(c))] for name, c in cases.items()])
+    return page.table(["case", *_PAIR], [[name, *_pair(_race(c, 3))] for name, c in cases.items()])
 
 
 def batches() -> str:

@@ -16,6 +16,12 @@ class _Foreach:
 foreach = _Foreach()
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    in_dual_level = torch.autograd.forward_ad._current_level >= 0
+    return bool(in_dual_level or torch._C._are_functorch_transforms_active())
+
+
 def uncorrected_adam(
     weights: Sequence[Any],
     gradients: Sequence[Any],

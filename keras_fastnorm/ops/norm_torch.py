@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from keras_fastnorm.ops import norm_torch_cpu
 from keras_fastnorm.ops.activations import LINEAR, RELU, Activation
 from keras_fastnorm.ops.norm_spec import Finish, Norm
 
@@ -21,11 +22,12 @@ def obstacle(norm: Norm) -> str:
 
 def start(norm: Norm) -> Finish:
     """Its result writes over the norm's output, so it may be called only once."""
-    to_channels_first, back = _views(norm)
-    x = to_channels_first(norm.x)
+    folds = norm.batch_statistics and norm_torch_cpu.suits(norm.x, norm.axis)
+    to_kernel, back = (lambda x: x, lambda y: y) if folds else _views(norm)
+    x = to_kernel(norm.x)
     gamma, beta = norm.affine("float32")
     if norm.batch_statistics:
-        y, mean, variance = _train(x, gamma, beta, norm.epsilon)
+        y, mean, variance = _train(x, gamma, beta, norm.epsilon, folds)
         _update_moving(norm, mean, variance)
     else:
         # Copies, since the backward pass reads them, and a shared layer may have moved them.
@@ -35,7 +37,7 @@ def start(norm: Norm) -> Finish:
     def finish(
         residual: Any = None, activation: Activation = LINEAR, may_broadcast: bool = False
     ) -> Any:
-        z = y if residual is None else y.add_(to_channels_first(residual))
+        z = y if residual is None else y.add_(to_kernel(residual))
         return back(z.relu_() if activation == RELU else activation(z))
 
     return finish
@@ -57,10 +59,12 @@ def _batch_norm(
     return torch.batch_norm(x, gamma, beta, mean, variance, training, 1.0, epsilon, cudnn)
 
 
-def _train(x: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
+def _train(x: Any, gamma: Any, beta: Any, epsilon: float, folds: bool) -> tuple[Any, Any, Any]:
     """The output, the batch's mean, and its biased variance."""
 
-    def run(x: Any) -> tuple[Any, Any, Any]:
+    def run(x: Any) -> Any:
+        if folds:
+            return norm_torch_cpu.Train.apply(x, gamma, beta, epsilon)
         # With a momentum of 1, the op leaves the batch's statistics in these.
         mean, variance = torch.zeros((2, x.shape[1]), dtype=torch.float32, device=x.device)
         y = _batch_norm(x, gamma, beta, mean, variance, True, epsilon)
@@ -70,7 +74,7 @@ def _train(x: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any
     if x.device.type == "cpu" and x.dtype == torch.float32:
         far = mean.square() > _MAX_MEAN_IN_DEVIATIONS**2 * (variance + epsilon)
         if far.any():
-            y, drift, variance = run(x - mean.view(-1, *[1] * (x.ndim - 2)))
+            y, drift, variance = run(x - mean.view(-1, *[1] * (0 if folds else x.ndim - 2)))
             mean = mean + drift
     return y, mean, variance
 

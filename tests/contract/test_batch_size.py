@@ -215,9 +215,9 @@ def test_bad_arguments(change, error, message):
 
 @on_tensorflow
 def test_under_a_strategy_the_size_is_global():
-    import tensorflow as tf
+    from tf_support import two_replicas
 
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_replicas().scope():
         model = small_model()
     before = model.get_weights()
     assert find_batch_size(model, X, Y, max_batch_size=3) == 2

@@ -9,10 +9,11 @@ add_test(NAME kernels COMMAND kernel_tests)
 
 # AVX-512's width on any CPU. These loops take the baseline set's name, so the linker finds them
 # before the library's.
-add_executable(kernel_tests_16_lanes $<TARGET_OBJECTS:cases> ${src}/kernels/loops.cc)
-target_compile_definitions(kernel_tests_16_lanes PRIVATE FASTNORM_ISA=${baseline_isa}
+add_library(loops_16_lanes OBJECT ${src}/kernels/loops.cc)
+target_compile_definitions(loops_16_lanes PRIVATE FASTNORM_ISA=${baseline_isa}
                            FASTNORM_EMULATE_16_LANES)
-target_compile_options(kernel_tests_16_lanes PRIVATE -O1 -Wno-psabi)
+target_compile_options(loops_16_lanes PRIVATE -O1 -Wno-psabi)
+add_executable(kernel_tests_16_lanes $<TARGET_OBJECTS:cases> $<TARGET_OBJECTS:loops_16_lanes>)
 target_link_libraries(kernel_tests_16_lanes PRIVATE kernels)
 add_test(NAME 16_lanes COMMAND kernel_tests_16_lanes ${baseline_isa})
 

@@ -7,7 +7,18 @@ import pytest
 import torch
 from models import residual, twins
 from optimizer_table import Twins, adam
-from support import LOSS, NormPair, assert_close, images, normal, residual_network, route_of
+from support import (
+    LOSS,
+    NormPair,
+    assert_close,
+    assert_no_less_accurate,
+    exact_pass,
+    images,
+    normal,
+    residual_network,
+    route_of,
+)
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_fastnorm import FastNormCallback, convert, optimizers, report
@@ -30,17 +41,37 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("shape", [(4, 6, 6, 8), (16, 9, 8), (2, 3, 4, 5, 8)])
-def test_a_channels_last_input_is_never_copied(shape):
-    layer = NormPair(shape, "relu").fused
-    x, shortcut = (torch.tensor(normal(shape, i), requires_grad=True) for i in range(2))
+@pytest.mark.parametrize(
+    ("dtype", "passes"),
+    [
+        ("bfloat16", ["native_batch_norm", "native_batch_norm_backward"]),  # as on a GPU
+        ("float32", ["addcmul", "addcmul", "addcmul_"]),
+    ],
+)
+def test_a_channels_last_input_is_never_copied(shape, dtype, passes):
+    layer = NormPair(shape, "relu", dtype=dtype if dtype == "float32" else f"mixed_{dtype}").fused
+    x, shortcut = (keras.ops.cast(normal(shape, i), dtype).requires_grad_() for i in range(2))
     with Recorder(x.numel()) as recorder:
         y = layer(x, residual=shortcut, training=True)
         (dx,) = torch.autograd.grad(y, x, shortcut.detach())
     assert y.is_contiguous() and dx.is_contiguous()
-    assert recorder.passes == dict.fromkeys(
-        ["native_batch_norm", "add_", "relu_", "threshold_backward", "native_batch_norm_backward"],
-        1,
-    )
+    assert recorder.passes == collections.Counter([*passes, "add_", "relu_", "threshold_backward"])
+
+
+def test_a_long_batch_is_no_less_accurate_than_stock():
+    x = normal((4, 112, 112, 16), mean=1)
+    pair = NormPair(x.shape)
+    exact = exact_pass(pair.fused, x)
+    assert_no_less_accurate(*pair.passes(x), exact)
+
+
+def test_forward_mode():
+    pair, results = NormPair((4, 5, 3), "silu"), []
+    x, dx = (torch.tensor(normal((4, 5, 3), i)) for i in range(2))
+    for call in (pair.call_fused, pair.call_stock):
+        with forward_ad.dual_level():
+            results.append(forward_ad.unpack_dual(call(forward_ad.make_dual(x, dx))).tangent)
+    assert_close(*results)
 
 
 def test_gradient_penalty(route):
