@@ -2,7 +2,7 @@
 
 python benchmarks/run.py [SECTION ...]
 
-All sections take about 45 minutes on two cores, and 16 GB. Nothing else should run meanwhile.
+All sections take about an hour on two cores, and 16 GB. Nothing else should run meanwhile.
 """
 
 import argparse
