@@ -34,12 +34,11 @@ class _Side:
         variables = [keras.Variable(g * 2) for g in gradients]
         optimizer.build(variables)
         self.eager = lambda: optimizer.apply(gradients, variables)
+        function = tf.function(lambda g: optimizer.apply(g, variables))
         start = time.perf_counter()
-        # Captured, as in a real step: passing 214 arguments from Python would be timed too.
-        self.graph = tf.function(
-            lambda: optimizer.apply(gradients, variables)
-        ).get_concrete_function()
+        function.get_concrete_function(gradients)
         self.tracing = time.perf_counter() - start
+        self.graph = lambda: function(gradients)
         memory.release()
         before = memory.resident_mb()
         self.extra_mb = memory.peak_during(lambda: [self.graph() for _ in range(3)]) - before
@@ -81,7 +80,7 @@ def table() -> str:
         steps |= {"fused eager": fused.eager, "stock eager": stock.eager}
         if make_torch:
             steps["torch"] = _torch_step(make_torch, gradients)
-        times = pairing.alternate({n: pairing.timer(s) for n, s in steps.items()}, 5)
+        times = pairing.alternate({n: pairing.timer(s) for n, s in steps.items()}, 7)
         cell = functools.partial(_cell, times)
         share = fused.tracing / stock.tracing
         rows.append(
