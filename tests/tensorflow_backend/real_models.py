@@ -2,7 +2,8 @@
 
 In float32 a deep network's gradients are far from exact, so the judge is stock in float64, and the
 bound is stock's own error in float32. Among millions of inputs to ReLUs a few lie at the kink, and
-one that flips moves the gradients by a percent. So the judge takes the gates of the model judged.
+one that flips moves the gradients by a percent, as does a near tie in a max pool. So the judge
+takes the choices of the model judged.
 """
 
 import collections
@@ -16,9 +17,11 @@ from keras_fastnorm import convert, report
 
 
 def training_pass(model, x):
-    """Also gives, for each ReLU, where it lets gradients through."""
+    """Also gives, for each ReLU and max pool, where it lets gradients through."""
     relus = [x for x in model.layers if _is_relu(x)]
-    probe = keras.Model(model.input, [model.output, [layer.output for layer in relus]])
+    pools = [x for x in model.layers if _is_pool(x)]
+    watched = [layer.output for layer in relus] + [layer.input for layer in pools]
+    probe = keras.Model(model.input, [model.output, watched])
     if report(model)[0].route != "stock":
         convert(probe)
     with tf.GradientTape() as tape:
@@ -26,7 +29,10 @@ def training_pass(model, x):
         labels = np.arange(len(x)) % logits.shape[-1]
         loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
     caps = (getattr(layer, "max_value", None) or np.inf for layer in relus)
-    gates = [(y > 0) & (y < cap) for y, cap in zip(outputs, caps, strict=True)]
+    gates = [(y > 0) & (y < cap) for y, cap in zip(outputs, caps, strict=False)]
+    for pool, y in zip(pools, outputs[len(relus) :], strict=True):
+        window = pool.pool_size, pool.strides, pool.padding.upper()
+        gates.append(tf.nn.max_pool_with_argmax(y, *window, include_batch_in_index=True).argmax)
     gradients = tape.gradient(loss, model.trainable_weights)
     statistics = [v.numpy() for v in model.non_trainable_weights]
     return {"logits": logits, "loss": loss, "gradients": gradients, "statistics": statistics}, gates
@@ -39,12 +45,20 @@ def _is_relu(layer):
     )
 
 
+def _is_pool(layer):
+    return isinstance(layer, keras.layers.MaxPooling2D)
+
+
 def _force(model, gates):
     def gated(layer, gate, x):
+        if _is_pool(layer):
+            return tf.gather(tf.reshape(x, [-1]), gate)
         constant = tf.stop_gradient(x)
         return type(layer).call(layer, constant) + tf.cast(gate, x.dtype) * (x - constant)
 
-    for layer, gate in zip(filter(_is_relu, model.layers), gates, strict=True):
+    for layer, gate in zip(
+        [*filter(_is_relu, model.layers), *filter(_is_pool, model.layers)], gates, strict=True
+    ):
         vars(layer)["call"] = functools.partial(gated, layer, gate)
 
 
