@@ -53,7 +53,7 @@ def example(label, image):
     features["image/encoded"].bytes_list.value.append(image)
     if label is not None:
         features["image/class/label"].int64_list.value.append(label)
-    return record.SerializeToString()
+    return record.SerializeToString(deterministic=True)  # it is part of some test IDs
 
 
 def write_shard(path, payloads):
