@@ -45,8 +45,8 @@ if(FASTNORM_WERROR)
 endif()
 
 add_library(kernels STATIC ${src}/kernels/isa.cc ${src}/kernels/norm.cc
-            ${src}/kernels/conv.cc ${src}/kernels/depthwise.cc
-            ${src}/kernels/thread_pool.cc ${src}/kernels/update.cc)
+            ${src}/kernels/conv.cc ${src}/kernels/direct.cc ${src}/kernels/winograd.cc
+            ${src}/kernels/depthwise.cc ${src}/kernels/thread_pool.cc ${src}/kernels/update.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # The inner loops are compiled once per instruction set; kernels/isa.cc picks one at run time.

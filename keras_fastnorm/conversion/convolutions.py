@@ -46,9 +46,10 @@ def _takes(layer: keras.Layer, inputs: Any) -> bool:
     return (large or layer.padding == "same") and dtype_of(inputs) == layer.compute_dtype
 
 
-def _parameters(layer: keras.Layer) -> tuple[Any, Any]:
-    dtype = layer.compute_dtype
-    return read(layer.kernel, dtype), read(layer.bias, dtype) if layer.use_bias else None
+def _parameters(layer: keras.Layer) -> list[Any]:
+    """The kernel, then the bias if there is one."""
+    weights = [layer.kernel, layer.bias] if layer.use_bias else [layer.kernel]
+    return [read(weight, layer.compute_dtype) for weight in weights]
 
 
 def _windows(layer: keras.Layer, source: sources.Source) -> list[windows.Window]:
@@ -65,46 +66,58 @@ def _small_map_form(layer: Conv2D, inputs: Any) -> str:
     return small_conv.choose_form(inputs, layer.kernel_size, layer.strides)
 
 
+def _obstacle(layer: keras.Layer) -> str:
+    from keras_fastnorm.ops import native_conv
+
+    if layer.compute_dtype != "float32":
+        return f"no kernel for {layer.compute_dtype}"
+    dense = type(layer) is Conv2D
+    return (
+        native_conv.dense_obstacle(layer.kernel_size, layer.strides, layer.filters) if dense else ""
+    )
+
+
+def _runs_native(layer: keras.Layer, inputs: Any) -> bool:
+    route = routes.choose(inputs, training=keras_api.called_for_training())
+    if route.name == "native" and (obstacle := _obstacle(layer)):
+        route = Route("framework", obstacle)
+    _last_route[layer] = route
+    return route.name == "native"
+
+
 def _dense(layer: Conv2D, inputs: Any) -> Any:
     """The output before the activation, or None where Keras' own code is as good."""
     from keras_fastnorm.compat import tf_api
-    from keras_fastnorm.ops import conv, small_conv
+    from keras_fastnorm.ops import conv, native_conv, small_conv
 
     _small_form[layer] = _small_map_form(layer, inputs)
     if _small_form[layer]:
-        kernel, bias = _parameters(layer)
-        y = small_conv.convolve(inputs, kernel, layer.strides)
-        return y if bias is None else keras.ops.add(y, bias)
-    if not layer.trainable or not tf_api.tape_is_recording():
+        kernel, *bias = _parameters(layer)
+        return _add_bias(small_conv.convolve(inputs, kernel, layer.strides), bias)
+    if not tf_api.tape_is_recording():
         return None
-    route = routes.choose(inputs, training=keras_api.called_for_training())
-    if route.name != "native":
-        _last_route[layer] = route
+    native, source = _runs_native(layer, inputs), sources.of(inputs)
+    # A frozen layer's backward pass doesn't need its input.
+    remake = source.remake if layer.trainable else None
+    if not native and not remake:
         return None
-    obstacle, source = conv.weight_kernel_obstacle(layer.compute_dtype), sources.of(inputs)
-    _last_route[layer] = Route("framework", obstacle) if obstacle else route
-    if obstacle and not source.remake:
-        return None
-    geometry = conv.Dense(*_windows(layer, source))
-    return conv.convolve(geometry, inputs, *_parameters(layer), source.remake)
+    kind = native_conv.Dense if native else conv.StockDense
+    return conv.convolve(kind(*_windows(layer, source)), inputs, _parameters(layer), remake)
 
 
 def _depthwise(layer: DepthwiseConv2D, inputs: Any) -> Any:
-    from keras_fastnorm.ops import conv, depthwise
+    from keras_fastnorm.ops import conv, native_conv
 
-    route = routes.choose(inputs, training=keras_api.called_for_training())
-    if route.name == "native" and layer.compute_dtype != "float32":
-        route = Route("framework", f"no kernel for {layer.compute_dtype}")
-    _last_route[layer] = route
-    if route.name != "native":
+    if not _runs_native(layer, inputs):
         return None
-    source, (kernel, bias) = sources.of(inputs), _parameters(layer)
-    geometry = depthwise.Depthwise(*_windows(layer, source))
-    if source.remake and layer.trainable:
-        y = conv.convolve(geometry, source.unpadded, kernel, None, source.remake)
-    else:
-        y = geometry.forward(source.unpadded, kernel)
-    return y if bias is None else keras.ops.add(y, bias)
+    source, (kernel, *bias) = sources.of(inputs), _parameters(layer)
+    geometry = native_conv.Depthwise(*_windows(layer, source))
+    remake = source.remake if layer.trainable else None
+    return _add_bias(conv.convolve(geometry, source.unpadded, [kernel], remake), bias)
+
+
+def _add_bias(y: Any, bias: list[Any]) -> Any:
+    return keras.ops.add(y, *bias) if bias else y
 
 
 def small_map_form(layer: keras.Layer) -> str:
@@ -121,5 +134,5 @@ def describe(layer: keras.Layer) -> str:
     """What ran in a converted convolution's last call, where it had a choice."""
     if layer not in _last_route or not patches.installed(layer, "call"):
         return ""
-    kind = "convolutions' weight gradients" if type(layer) is Conv2D else "depthwise convolutions"
+    kind = "convolutions" if type(layer) is Conv2D else "depthwise convolutions"
     return f"{kind}: {_last_route[layer]}"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_fastnorm.ops import tf_context
-from keras_fastnorm.ops.norm_spec import read
+from keras_fastnorm.ops import tf_context, windows
 
 
 class _Axis(NamedTuple):
@@ -21,9 +20,9 @@ class _Axis(NamedTuple):
 
 
 def _axis(size: int, kernel: int, stride: int) -> _Axis:
-    outputs = math.ceil(size / stride)
+    window = windows.window(size, kernel, stride, same=True)
+    outputs, before = window.outputs, window.before
     span = (outputs - 1) * stride
-    before = max(span + kernel - size, 0) // 2
     first, end = max(before - span, 0), min(kernel, before + size)
     return _Axis(outputs, slice(first, end), (before - first, max(span + end - before - size, 0)))
 
@@ -31,7 +30,7 @@ def _axis(size: int, kernel: int, stride: int) -> _Axis:
 def choose_form(x: Any, kernel_size: Sequence[int], strides: Sequence[int]) -> str:
     """Says how `convolve` would run, or gives an empty string where it is not wanted."""
     sizes = tuple(x.shape[1:3])
-    if not all(sizes) or all(n >= k for n, k in zip(sizes, kernel_size, strict=True)):
+    if all(n >= k for n, k in zip(sizes, kernel_size, strict=True)):
         return ""
     if not tf_context.on_cpu(x) or tf_context.needs_plain_ops(training=True):
         return ""
@@ -41,7 +40,6 @@ def choose_form(x: Any, kernel_size: Sequence[int], strides: Sequence[int]) -> s
 
 def convolve(x: tf.Tensor, kernel: Any, strides: Sequence[int]) -> tf.Tensor:
     rows, columns = map(_axis, x.shape[1:3], kernel.shape[:2], strides)
-    kernel = read(kernel, x.dtype.name)
     height, width = (axis.taps.stop - axis.taps.start for axis in (rows, columns))
     if (height, width) != tuple(kernel.shape[:2]):
         kernel = tf.slice(

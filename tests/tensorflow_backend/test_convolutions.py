@@ -10,7 +10,7 @@ from support import assert_close, forward_backward, normal
 from tf_support import native, traced_ops
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.ops import conv
+from keras_fastnorm.ops import library, native_conv
 
 X = normal((3, 8, 8, 3))
 
@@ -45,14 +45,14 @@ def test_other_depthwise_layers_run_tensorflows_kernel(options):
 
 
 @pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
-def weight_kernel(request, monkeypatch):
+def our_kernels(request, monkeypatch):
     """Both choices, whatever this CPU would get."""
-    monkeypatch.setattr(conv, "weight_kernel_obstacle", lambda _: "" if request.param else "a test")
+    monkeypatch.setattr(native_conv, "dense_obstacle", lambda *_: "" if request.param else "a test")
     return request.param
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_random_dense_layers(seed, weight_kernel):
+def test_random_dense_layers(seed, our_kernels):
     rng = np.random.default_rng(seed)
     kernel, strides = rng.integers(1, 6, 2).tolist(), rng.integers(1, 4, 2).tolist()
     options = {"padding": ["same", "valid"][seed % 2], "use_bias": seed % 3 > 0}
@@ -65,19 +65,54 @@ def test_random_dense_layers(seed, weight_kernel):
     model, stock = twins(make, exact=True)
     run = tf.function(gradients) if seed % 4 else gradients
     assert_close(*(run(m, tf.constant(x)) for m in (convert(model), stock)))
-    route = "native" if weight_kernel else "framework (a test)"
-    assert report(model).notes == (f"1 convolutions' weight gradients: {route}",)
+    route = "native" if our_kernels else "framework (a test)"
+    assert report(model).notes == (f"1 convolutions: {route}",)
 
 
-def test_low_rank_adapters_and_frozen_layers():
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_shapes_that_take_winograds_method(padding, our_kernels):
+    x = normal((4, 19, 16, 17))
+
+    def make():
+        layer = layers.Conv2D(35, 3, padding=padding, bias_initializer="ones")
+        return keras.Sequential([keras.Input(x.shape[1:]), layer])
+
+    model, stock = twins(make, exact=True)
+    assert_close(*(forward_backward(m, [x]) for m in (convert(model), stock)))
+
+
+@pytest.mark.parametrize(
+    ("isa", "arguments", "ours"),
+    [
+        ("avx512", (16, 3), True),
+        ("avx512", (2, 1), True),
+        ("avx512", (16, 5, 2), True),
+        ("avx2", (16, 5), True),
+        ("avx512", (16, 5), False),
+        ("avx2", (15, 3), False),
+        ("neon", (16, 3), False),
+    ],
+)
+def test_which_convolutions_take_our_kernels(isa, arguments, ours, monkeypatch):
+    monkeypatch.setattr(library.Library, "isa", isa)
+    model = convert(keras.Sequential([keras.Input(X.shape[1:]), layers.Conv2D(*arguments)]))
+    ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec(X.shape))
+    assert (ops["FastNormConv"], ops["Conv2D"]) == (ours, not ours)
+    assert report(model).notes[0].startswith("1 convolutions: " + ["framework (", "native"][ours])
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_low_rank_adapters_and_frozen_layers(traced, our_kernels):
     def make():
         model = mobile_block()
         model.get_layer("last").enable_lora(2, b_initializer="ones")
-        model.layers[1].trainable = False
+        for layer in model.layers[:-1]:
+            layer.trainable = not isinstance(layer, layers.Conv2D | layers.DepthwiseConv2D)
         return model
 
     model, stock = twins(make)
-    assert_close(*(tf.function(gradients)(m, tf.constant(X)) for m in (convert(model), stock)))
+    run = tf.function(gradients) if traced else gradients
+    assert_close(*(run(m, tf.constant(X)) for m in (convert(model), stock)))
 
 
 def test_a_kernel_larger_than_its_input_gets_keras_own_error():
@@ -132,21 +167,24 @@ def jacobian(model, x):
     "transform", [gradients, penalty, forward_mode, through_a_function, jacobian]
 )
 @pytest.mark.parametrize("traced", [False, True])
-def test_transformations(transform, traced, weight_kernel):
+def test_transformations(transform, traced, our_kernels):
     model, stock = twins(mobile_block, exact=True)
     run = tf.function(transform) if traced else transform
     assert_close(*([run(m, tf.constant(X)), m.get_weights()] for m in (convert(model), stock)))
 
 
-def test_the_backward_pass_makes_each_input_again(weight_kernel):
+def test_the_backward_pass_makes_each_input_again(our_kernels):
     model = convert(mobile_block())
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec((None, 8, 8, 3)))
     assert (ops["FastNormApply"], ops["FastNormMovingMoments"]) == (4, 2)
     assert ops["FastNormDepthwiseInputGrad"] == ops["FastNormDepthwiseWeightGrad"] == 1
-    assert ops["FastNormConvWeightGrad"] == 2 * weight_kernel
+    for name in ("FastNormConv", "FastNormConvInputGrad", "FastNormConvWeightGrad"):
+        assert ops[name] == 2 * our_kernels
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
 
 
-def test_an_empty_batch():
+# oneDNN's own convolution gives an empty batch the wrong shape.
+@pytest.mark.parametrize("our_kernels", [True], indirect=True)
+def test_an_empty_batch(our_kernels):
     results = gradients(convert(mobile_block()), tf.zeros((0, 8, 8, 3)))
     assert_close(results[1:], [tf.zeros_like(g) for g in results[1:]], 0)

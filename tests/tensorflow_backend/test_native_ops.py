@@ -14,8 +14,8 @@ from support import NormPair, assert_close, forward_backward, normal, route_of, 
 
 from keras_fastnorm import norm_call, notices
 from keras_fastnorm.ops import library
-from keras_fastnorm.ops.depthwise import Depthwise
-from keras_fastnorm.ops.windows import Window, to_attributes
+from keras_fastnorm.ops.native_conv import Dense, Depthwise
+from keras_fastnorm.ops.windows import Window
 
 LIBRARY = library.require()
 OPS = LIBRARY.ops
@@ -103,6 +103,7 @@ def moving(mean):
 
 
 CONV, KERNEL = Depthwise(*[Window(4, 4, 3, 1, 1)] * 2), tf.ones((3, 3, 3, 1))
+DENSE, IMAGE = Dense(*CONV), tf.ones((1, 4, 4, 3))
 WEIGHTS, VELOCITY, MISFIT = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
 
 
@@ -137,14 +138,13 @@ def never_assigned():
         (lambda: CONV.forward(tf.ones((1, 4, 5, 3)), KERNEL), r"\(1, 4, 4, 3\).*\(1, 4, 5, 3\)"),
         (lambda: CONV.forward(tf.ones((1, 4, 4, 2)), KERNEL), r"\(3, 3, 2, 1\).*\(3, 3, 3, 1\)"),
         (lambda: CONV.input_gradient(X, KERNEL), r"rank 4.*\(2, 3\)"),
+        (lambda: DENSE.forward(IMAGE[..., :2], KERNEL), r"`weights`.*\(3, 3, 2, 1\)"),
+        (lambda: DENSE.forward(IMAGE, KERNEL, C), r"`bias`.*\(1,\).*\(3,\)"),
+        (lambda: DENSE.input_gradient(IMAGE, KERNEL), r"`weights`.*\(3, 3, 3, 3\)"),
+        (lambda: DENSE.input_gradient(IMAGE, KERNEL[:, :, :0]), "with channels"),
+        (lambda: DENSE.parameter_gradients(IMAGE, IMAGE[:0]), r"`dy`.*\(0, 4, 4, 3\)"),
         (lambda: update(state=[MISFIT.handle]), r"`state`.*\(3,\).*\(4,\)"),
         (lambda: update(gradients=[X]), r"`gradient`.*\(3,\).*\(2, 3\)"),
-        (
-            lambda: OPS.fast_norm_conv_weight_grad(
-                tf.ones((1, 4, 4, 3)), tf.ones((2, 4, 4, 5)), **to_attributes(CONV)
-            ),
-            r"`dy`.*\(1, 4, 4, 5\).*\(2, 4, 4, 5\)",
-        ),
         (lambda: update(state=[]), "1 state variables. Received: 0"),
         (lambda: update(coefficients=[]), "1 coefficients. Received: 0"),
         (lambda: update(learning_rate=C), r"`learning_rate`.*\(3,\)"),

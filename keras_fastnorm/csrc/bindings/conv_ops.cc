@@ -1,4 +1,4 @@
-// A depthwise convolution with both its gradients, and a dense one's weight gradient.
+// Dense and depthwise convolutions, each with both its gradients.
 #include <limits>
 
 #include "bindings/op.h"
@@ -22,32 +22,69 @@ struct Geometry {
       : rows(read_window(attributes, "row")), columns(read_window(attributes, "column")) {}
 };
 
-Shape images_at(Call& call, int index) {
+// Of images, or of weights.
+Shape shape_at(Call& call, int index) {
   const Shape shape = call.peek(index).shape();
   if (shape.size() != 4 || shape[3] < 1 || shape[3] > std::numeric_limits<int>::max() / 2) {
-    reject("Expected images of rank 4, with channels. Received: " + describe(shape));
+    reject("Expected a tensor of rank 4, with channels. Received: " + describe(shape));
   }
   return shape;
 }
+
+struct Shapes {
+  Shape x, y, weights;
+};
+
+struct Dense : Shapes {
+  Conv conv;
+
+  Dense(const Geometry& g, int64_t images, int64_t channels, int64_t filters)
+      : Shapes{{images, g.rows.inputs, g.columns.inputs, channels},
+               {images, g.rows.outputs, g.columns.outputs, filters},
+               {g.rows.kernel, g.columns.kernel, channels, filters}},
+        conv{images, static_cast<int>(channels), static_cast<int>(filters), g.rows, g.columns} {
+    if (channels < 1 || channels != conv.channels) {
+      reject("Expected weights with channels. Received: " + describe(weights));
+    }
+  }
+};
+
+struct Forward : Geometry {
+  using Geometry::Geometry;
+
+  void run(Call& call) const {
+    const Shape x = shape_at(call, 0);
+    const Dense d(*this, x[0], x[3], shape_at(call, 1)[3]);
+    if (call.inputs() > 3) reject("Expected at most one bias.");
+    conv_forward(d.conv, call.input(0, d.x, "x", kGeometry).floats(),
+                 call.input(1, d.weights, "weights", kGeometry).floats(),
+                 call.inputs() > 2 ? call.input(2, {d.y[3]}, "bias", kGeometry).floats() : nullptr,
+                 call.output(0, d.y).floats());
+  }
+};
+
+struct InputGrad : Geometry {
+  using Geometry::Geometry;
+
+  void run(Call& call) const {
+    const Shape dy = shape_at(call, 0);
+    const Dense d(*this, dy[0], shape_at(call, 1)[2], dy[3]);
+    conv_input_gradient(d.conv, call.input(0, d.y, "dy", kGeometry).floats(),
+                        call.input(1, d.weights, "weights", kGeometry).floats(),
+                        call.output(0, d.x).floats());
+  }
+};
 
 struct WeightGrad : Geometry {
   using Geometry::Geometry;
 
   void run(Call& call) const {
-    const Shape first = images_at(call, 0);
-    const int64_t images = first[0], channels = first[3], filters = images_at(call, 1)[3];
-    const Shape x{images, rows.inputs, columns.inputs, channels};
-    const Shape y{images, rows.outputs, columns.outputs, filters};
-    conv_weight_gradient(
-        {images, static_cast<int>(channels), static_cast<int>(filters), rows, columns},
-        call.input(0, x, "x", kGeometry).floats(), call.input(1, y, "dy", kGeometry).floats(),
-        call.output(0, {rows.kernel, columns.kernel, channels, filters}).floats(),
-        call.output(1, {filters}).floats());
+    const Shape x = shape_at(call, 0);
+    const Dense d(*this, x[0], x[3], shape_at(call, 1)[3]);
+    conv_weight_gradient(d.conv, call.input(0, d.x, "x", kGeometry).floats(),
+                         call.input(1, d.y, "dy", kGeometry).floats(),
+                         call.output(0, d.weights).floats(), call.output(1, {d.y[3]}).floats());
   }
-};
-
-struct Shapes {
-  Shape x, y, weights;
 };
 
 using Member = Shape Shapes::*;
@@ -58,7 +95,7 @@ struct Op : Geometry {
   using Geometry::Geometry;
 
   void run(Call& call) const {
-    const Shape first = images_at(call, 0);
+    const Shape first = shape_at(call, 0);
     const int64_t images = first[0], channels = first[3];
     const Shapes shapes{{images, rows.inputs, columns.inputs, channels},
                         {images, rows.outputs, columns.outputs, channels},
@@ -81,7 +118,15 @@ OpDefinition definition(const char* name, std::vector<const char*> outputs = {"r
           TF_ShapeInferenceContextSetUnknownShape};
 }
 
+OpDefinition with_bias(OpDefinition op) {
+  op.inputs.push_back("bias: biases * float");
+  op.attributes.push_back("biases: int >= 0");
+  return op;
+}
+
 const bool registered[] = {
+    register_op<Forward>(with_bias(definition("FastNormConv"))),
+    register_op<InputGrad>(definition("FastNormConvInputGrad")),
     register_op<WeightGrad>(
         definition("FastNormConvWeightGrad", {"dweights: float", "dbias: float"})),
     register_op<Op<depthwise_forward, &Shapes::x, &Shapes::weights, &Shapes::y>>(

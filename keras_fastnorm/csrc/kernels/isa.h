@@ -7,6 +7,8 @@ namespace fastnorm {
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 constexpr int kMaxLanes = 16;
 constexpr int kMaxTileWidth = 1024;
 constexpr int kMaxSlots = 3;
@@ -91,18 +93,51 @@ struct Strip {
   int64_t source_step, target_step;  // the same, in floats
 };
 
-constexpr int kPanelRows = 6, kBlockRows = 192, kBlockColumns = 256, kBlockPixels = 192;
-// An odd number of cache lines, so that a column of a block spreads over the cache's sets.
-constexpr int kBlockStride = kBlockRows + 16;
+// A product is quickest with a multiple of kRowUnit rows.
+constexpr int kRowUnit = 12, kBlockColumns = 256;
 
-// Operands of a matrix product, within the limits above. `patches` has kBlockStride floats a pixel.
-// It is read, and `sums` written, to a multiple of kPanelRows rows and 2 * kMaxLanes columns.
-struct Block {
-  const float *patches, *dy;
-  float *panels, *sums;  // the first is scratch, of kBlockPixels * kBlockColumns
-  float* column_sums;    // of dy; or null
-  int64_t dy_stride;
-  int pixels, rows, columns, sums_stride;
+// The right operand of a product, or some of its `depth` rows. It has at most kBlockColumns
+// columns.
+struct Matrix {
+  const float* data;
+  int64_t row_stride, column_stride;
+  int rows, columns, depth;
+};
+
+// `rows` runs of `width` floats.
+struct Region {
+  const float* data;
+  int64_t stride;
+  int rows, width;
+};
+
+// out = start + a * b, where b has been packed into `panels`.
+struct Product {
+  const float *a, *panels;
+  const float* start;  // null; one row, with a stride of 0; or `out`
+  float* out;
+  int64_t a_stride, start_stride, out_stride;
+  int rows, depth, columns;
+  bool transposed;  // whether a is stored as [depth, rows]
+  Region ahead[2];  // needed soon, and fetched from memory meanwhile
+};
+
+struct Planes {
+  float* data;
+  int64_t stride;
+};
+
+// Each takes one tile's pixels, row by row, and fetches what lies `later` floats after them.
+struct WinogradKernels {
+  // Writes whole vectors.
+  void (*inputs)(const float* const* pixels, int64_t later, int channels, Planes to);
+  // `size` is a number of whole vectors.
+  void (*weights)(Planes from, int size, Planes to);
+  void (*outputs)(Planes from, const float* bias, int64_t later, int filters, float* const* pixels);
+  // Writes one row of panels, and adds whole vectors to `column_sums`.
+  void (*output_gradients)(const float* const* pixels, int64_t later, int filters, Planes panels,
+                           int depth, int row, float* column_sums);
+  void (*weight_gradients)(Planes from, int filters, Planes to);
 };
 
 struct Isa {
@@ -121,8 +156,12 @@ struct Isa {
   void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
   // For each tap and channel, sums[weight] += the sum over pixels of source * target.
   void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
-  // sums += patches^T * dy.
-  void (*multiply_block)(const Block&);
+  // Copies a matrix into panels of [depth, panel_columns], which a product reads in order. Adds
+  // to `column_sums`, if it is set; the columns must then lie side by side.
+  void (*pack)(const Matrix&, float* panels, float* column_sums);
+  int panel_columns;
+  void (*multiply)(const Product&);
+  WinogradKernels winograd;
 };
 
 // The sets that this CPU runs, widest first, then null.

@@ -1,8 +1,9 @@
 // Compiled once per instruction set, with FASTNORM_ISA as its name.
-#include "kernels/conv_loops.h"
 #include "kernels/depthwise_loops.h"
 #include "kernels/norm_loops.h"
+#include "kernels/product_loops.h"
 #include "kernels/update_loops.h"
+#include "kernels/winograd_loops.h"
 
 #define FASTNORM_DEFINE_ISA(name)                          \
   extern const Isa isa_##name;                             \
@@ -15,7 +16,10 @@
                           average,                         \
                           weigh_taps,                      \
                           correlate_taps,                  \
-                          multiply_block};
+                          pack,                            \
+                          kPanelColumns,                   \
+                          multiply,                        \
+                          kWinograd};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {

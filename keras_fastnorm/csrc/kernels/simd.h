@@ -207,6 +207,9 @@ FASTNORM_INLINE Vec load(const T* from, int n = kLanes) {
 }
 
 FASTNORM_INLINE Vec load(const float* from, int n = kLanes) {
+#if defined(FASTNORM_AVX512)
+  if (n < kLanes) return _mm512_maskz_loadu_ps((1u << n) - 1, from);
+#endif
   Vec v{};
   memcpy(&v, from, n * sizeof(float));
   return v;
@@ -218,7 +221,12 @@ FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
   memcpy(to, &raw, n * sizeof(T));
 }
 
-FASTNORM_INLINE void store(float* to, Vec v, int n = kLanes) { memcpy(to, &v, n * sizeof(float)); }
+FASTNORM_INLINE void store(float* to, Vec v, int n = kLanes) {
+#if defined(FASTNORM_AVX512)
+  if (n < kLanes) return _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+#endif
+  memcpy(to, &v, n * sizeof(float));
+}
 
 // A store that bypasses the cache, and so doesn't read the line first. `to` must be aligned, and
 // end_streaming() must come before another thread reads it.
@@ -239,10 +247,11 @@ FASTNORM_INLINE void end_streaming() {
 }
 
 // Starts to bring base[index] into the cache. The sum is of integers: it may lie past the end.
-template <class T>
+// A `Locality` of 3 asks for the first level, and 2 for the second.
+template <int Locality = 3, class T>
 FASTNORM_INLINE void fetch(const T* base, int64_t index) {
-  __builtin_prefetch(
-      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)));
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)),
+                     0, Locality);
 }
 
 // Calls body(index, lanes) over [0, size). Inlining makes `lanes` a constant in the main loop.

@@ -93,8 +93,6 @@ class Tiling {
   static constexpr int64_t kTaskElements = 1 << 15;
   static constexpr int64_t kMaxTasks = 256;
 
-  static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
   // Tiles the rows that start at `offset`, `stride` apart, up to element `end`.
   template <class Visit>
   static void cut(int64_t offset, int64_t end, int64_t stride, int64_t column, int64_t width,
