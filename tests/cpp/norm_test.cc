@@ -115,6 +115,12 @@ ISA_TEST(norm_of_many_tasks) {
   for (Extent extent : kLarge) check({extent, kFloat32, kRelu, Shortcut::kResidual});
 }
 
+// Outputs of 2^21 floats or more, in aligned rows, are stored past the cache.
+ISA_TEST(norm_with_streaming_stores) {
+  check({{43691, 48, 1}, kFloat32, kRelu, Shortcut::kResidual});
+  check({{2017, 1040, 1}, kFloat32, kRelu, Shortcut::kNone});
+}
+
 ISA_TEST(moments_survive_a_large_mean_and_an_outlier) {
   for (Extent extent : {Extent{2048, 19, 1}, Extent{2, 3, 1024}}) {
     const Context context(describe(extent, kFloat32));

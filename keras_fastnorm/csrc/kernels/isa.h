@@ -142,6 +142,7 @@ struct WinogradKernels {
 
 struct Isa {
   const char* name;
+  int lanes;
   // These two give null for an unknown name.
   const NormKernels* (*norm)(const char* activation, DType);
   const RuleKernels* (*rule)(const char* name);

@@ -8,6 +8,7 @@
 #define FASTNORM_DEFINE_ISA(name)                          \
   extern const Isa isa_##name;                             \
   const Isa isa_##name = {#name,                           \
+                          kLanes,                          \
                           find_norm<FASTNORM_ACTIVATIONS>, \
                           find_rule<FASTNORM_RULES>,       \
                           gradient_squares,                \

@@ -66,9 +66,9 @@ std::vector<double> inverse_deviations(const Norm& norm) {
 
 // Whether `out` is too large to stay in a cache, and is not an input that is cached already.
 bool worth_streaming(const Extent& extent, const NormOperands& o) {
-  constexpr int64_t kCacheFloats = 8 << 20;
-  // Rows a page or more apart, streamed side by side, are slower than plain stores.
-  if (extent.inner == 1 && extent.channels >= 1024) return false;
+  constexpr int64_t kCacheFloats = 2 << 20;
+  // Rows a page or more apart, streamed side by side in parts of lines, lose to plain stores.
+  if (extent.inner == 1 && extent.channels >= 1024 && active_isa().lanes < kMaxLanes) return false;
   const bool aligned = reinterpret_cast<uintptr_t>(o.out) % (kMaxLanes * sizeof(float)) == 0 &&
                        (extent.inner == 1 ? extent.channels : extent.inner) % kMaxLanes == 0;
   const bool fresh = o.out != o.x && o.out != o.residual && o.out != o.dy && o.out != o.y;
