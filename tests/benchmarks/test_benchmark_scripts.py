@@ -19,7 +19,12 @@ def gpu_script(*flags):
 
 
 @pytest.mark.parametrize(
-    ("backend", "checks", "cases"), [("tensorflow", 6, 9), ("jax", 2, 5), ("torch", 2, 5)]
+    ("backend", "checks", "cases"),
+    [
+        pytest.param("tensorflow", 6, 9, marks=pytest.mark.slow),
+        pytest.param("jax", 2, 5, marks=pytest.mark.slow),
+        ("torch", 2, 5),
+    ],
 )
 def test_the_gpu_script_in_its_cpu_mode(backend, checks, cases):
     result = gpu_script("--cpu", "--backends", backend)
