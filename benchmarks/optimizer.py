@@ -51,6 +51,12 @@ def _torch_step(make: Callable[..., Any], gradients: list[tf.Tensor]) -> Callabl
     return make(weights, fused=True).step
 
 
+def _call_ms(gradients: list[tf.Tensor]) -> float:
+    idle = tf.function(lambda _: None)
+    idle(gradients)
+    return 1000 * pairing.timer(lambda: idle(gradients))()
+
+
 def _gpu_route_ops(optimizer: Any, gradients: list[tf.Tensor]) -> int:
     """The ops that would each launch a kernel, in the graph that a GPU gets."""
     variables = [keras.Variable(g) for g in gradients]
@@ -95,6 +101,8 @@ def table() -> str:
     return "\n\n".join(
         [
             page.table([*header, "tracing, s", "our steps' extra memory, MiB"], rows),
+            f"Each graph time includes {_call_ms(gradients):.1f} ms that `tf.function` takes to "
+            "pass the gradients in, which a step that computes them itself doesn't pay.",
             "Ops that compute, as traced for the `framework` route that a GPU takes. RMSprop's "
             "update is one call of an XLA program, whose kernels are not counted:",
             _gpu_route_table(gradients),

@@ -1,6 +1,6 @@
 """Where a TensorFlow training step spends its time, by op.
 
-python benchmarks/profile_ops.py MODEL [--stock] [--shapes] [--batch_size 16] [--image_size 224]
+python benchmarks/profile_ops.py MODEL [--stock] [--batch_size 16] [--image_size 224]
 
 Ops run one at a time here, so that their times add up to the step's.
 """
@@ -23,16 +23,14 @@ from keras_fastnorm.cli import workloads
 _STEPS = 2
 
 
-def op_milliseconds(trace: bytes, by_shape: bool) -> collections.Counter[str]:
+def op_milliseconds(trace: bytes) -> collections.Counter[str]:
     totals: collections.Counter[str] = collections.Counter()
     for plane in xplane_pb2.XSpace.FromString(trace).planes:
         for event in (event for line in plane.lines for event in line.events):
             match = re.fullmatch(r"[\w/.^-]+:(\w+)", plane.event_metadata[event.metadata_id].name)
             if not match or match[1].endswith("PartitionedCall"):
                 continue
-            stats = {plane.stat_metadata[stat.metadata_id].name: stat for stat in event.stats}
-            shapes = stats["shape"].str_value if by_shape and "shape" in stats else ""
-            totals[f"{match[1]} {shapes[:100]}"] += event.duration_ps / 1e9 / _STEPS
+            totals[match[1]] += event.duration_ps / 1e9 / _STEPS
     return totals
 
 
@@ -40,7 +38,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--stock", action="store_true")
-    parser.add_argument("--shapes", action="store_true", help="a line for each op and its shapes")
     parser.add_argument("--batch_size", type=int, default=16)
     parser.add_argument("--image_size", type=int, default=224)
     options = parser.parse_args()
@@ -54,11 +51,9 @@ def main() -> None:
         ):
             for _ in range(_STEPS):
                 step()
-        totals = op_milliseconds(
-            next(Path(folder).rglob("*.xplane.pb")).read_bytes(), options.shapes
-        )
+        totals = op_milliseconds(next(Path(folder).rglob("*.xplane.pb")).read_bytes())
     print(f"{totals.total():8.1f} ms in all")
-    for name, ms in totals.most_common(30 if options.shapes else 15):
+    for name, ms in totals.most_common(15):
         print(f"{ms:8.1f} ms {ms / totals.total():4.0%}  {name}")
 
 
