@@ -32,3 +32,10 @@ def per_replica(strategy, values):
     return strategy.experimental_distribute_values_from_function(
         lambda context: tf.nest.map_structure(tf.constant, values[context.replica_id_in_sync_group])
     )
+
+
+def give_exact_moments(*norms):
+    """TensorFlow 2.18 stops the mean's gradient inside the variance, which spoils second ones."""
+    axes = [0, 1, 2]
+    for norm in norms:
+        norm._moments = lambda x, _: (tf.reduce_mean(x, axes), tf.math.reduce_variance(x, axes))

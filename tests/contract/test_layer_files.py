@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from packaging.version import Version
 from support import assert_close, images, randomize, residual_network
 
 from keras_fastnorm import FusedBatchNormalization
@@ -64,6 +65,9 @@ def test_stock_files_still_load_as_stock(tmp_path):
     assert type(loaded.layers[0]) is layers.BatchNormalization
 
 
+@pytest.mark.skipif(
+    Version(keras.__version__) < Version("3.16"), reason="Keras can't read a newer Keras' layers"
+)
 def test_a_file_from_the_first_release_opens_whole():
     model = keras.saving.load_model(Path(__file__).parents[1] / "stored" / "0.1.0.keras")
     assert type(model.get_layer("norm")) is FusedBatchNormalization

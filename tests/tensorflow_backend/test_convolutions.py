@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 from models import Norm, functional, twins
 from support import assert_close, forward_backward, normal
-from tf_support import native, traced_ops
+from tf_support import give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.ops import library, native_conv
@@ -169,6 +169,8 @@ def jacobian(model, x):
 @pytest.mark.parametrize("traced", [False, True])
 def test_transformations(transform, traced, our_kernels):
     model, stock = twins(mobile_block, exact=True)
+    if transform is penalty:
+        give_exact_moments(*(layer for layer in stock.layers if isinstance(layer, Norm)))
     run = tf.function(transform) if traced else transform
     assert_close(*([run(m, tf.constant(X)), m.get_weights()] for m in (convert(model), stock)))
 

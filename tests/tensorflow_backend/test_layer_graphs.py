@@ -18,7 +18,7 @@ from support import (
     route_of,
 )
 from tensorflow.python.framework import config
-from tf_support import native, per_replica, traced_ops, two_replicas
+from tf_support import give_exact_moments, native, per_replica, traced_ops, two_replicas
 
 from keras_fastnorm import FusedBatchNormalization, norm_call
 from keras_fastnorm.ops import tf_context
@@ -188,11 +188,7 @@ def called_as_a_function(layer, call):
 def test_transformations(route, transform, traced):
     pair = NormPair(SHAPE, "relu")
     if transform is hessian_vector:
-        # Keras 3.12 stops the gradient of the mean inside the variance, which spoils this one.
-        pair.stock._moments = lambda x, _: (
-            tf.reduce_mean(x, [0, 1, 2]),
-            tf.math.reduce_variance(x, [0, 1, 2]),
-        )
+        give_exact_moments(pair.stock)
     run = (lambda *s: tf.function(lambda: transform(*s))()) if traced else transform
     assert_close(*both(pair, run))
     assert route_of(pair.fused) == route
