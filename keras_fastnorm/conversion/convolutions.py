@@ -71,10 +71,9 @@ def _obstacle(layer: keras.Layer) -> str:
 
     if layer.compute_dtype != "float32":
         return f"no kernel for {layer.compute_dtype}"
-    dense = type(layer) is Conv2D
-    return (
-        native_conv.dense_obstacle(layer.kernel_size, layer.strides, layer.filters) if dense else ""
-    )
+    if type(layer) is DepthwiseConv2D:
+        return ""
+    return native_conv.dense_obstacle(layer.kernel_size, layer.strides, layer.filters)
 
 
 def _runs_native(layer: keras.Layer, inputs: Any) -> bool:

@@ -221,7 +221,7 @@ void weight_gradient(const Conv& conv, const float* x, const float* dy, float* d
     if (bias) std::fill_n(bias, columns.width(column), 0.f);
 
     Product product{};
-    product.a = patches, product.a_stride = in_place ? conv.channels : source.stride(),
+    product.a = patches, product.a_stride = in_place ? conv.channels : source.stride();
     product.transposed = true;
     product.panels = panels;
     product.out = sums.weights(part) + rows.begin(row) * filters + left;
@@ -241,9 +241,10 @@ void weight_gradient(const Conv& conv, const float* x, const float* dy, float* d
       const int next = i + 1 < blocks.count ? blocks.width(i + 1) : 0;
       const int64_t then = next ? pixel + count : pixel;
       product.ahead[0] = {dy + then * filters + left, filters, next, product.columns};
-      if (is_pointwise(conv))
-        product.ahead[1] = {x + then * conv.channels + rows.begin(row), conv.channels, next,
-                            product.rows};
+      if (is_pointwise(conv)) {
+        const float* inputs = x + then * conv.channels + rows.begin(row);
+        product.ahead[1] = {inputs, conv.channels, next, product.rows};
+      }
       active_isa().multiply(product);
       product.start = product.out;
     }
