@@ -26,7 +26,9 @@ endef
 test: $(VENV)/.installed-dev
 	$(call on_each_backend,$(workers))
 
-# One at a time: some of these take gigabytes.
+# One at a time: some of these take gigabytes. oneDNN's allocator reserves twice what the largest
+# touches, and by default stops at the machine's memory.
+test-slow: export TF_MKL_ALLOC_MAX_BYTES = 68719476736
 test-slow: $(VENV)/.installed-dev
 	$(call on_each_backend,-m slow)
 

@@ -216,5 +216,6 @@ def test_more_than_two_billion_elements(axis):
     unit = (1 - mean) / np.sqrt(mean * (1 - mean) + layer.epsilon)
     assert_close(layer.moving_mean * samples, np.ones(1024))
     assert_close([dgamma, dbeta], [np.full(1024, 1024 * unit), np.full(1024, 1024.0)])
+    expected = layer.gamma.numpy() * unit + layer.beta.numpy()
     row = y[-1, -1] if axis == -1 else y[-1, :, -1]
-    assert_close(keras.ops.cast(row, "float32"), layer.gamma * unit + layer.beta, 2.0**-8)
+    assert_close(keras.ops.cast(row, "float32"), expected, 2.0**-8)
