@@ -79,9 +79,10 @@ def count_of(x: Any, axes: Sequence[int]) -> Any:
     """Elements per channel: an int if that is known while tracing."""
     sizes = ops.shape(x)
     dtype = statistics_dtype(x)
-    return math.prod(
-        n if isinstance(n, int) else ops.cast(n, dtype) for n in (sizes[i] for i in axes)
-    )
+    count = 1
+    for axis in axes:  # torch.compile can't trace `math.prod` of a generator
+        count *= sizes[axis] if isinstance(sizes[axis], int) else ops.cast(sizes[axis], dtype)
+    return count
 
 
 def _at_least_one(count: Any) -> Any:

@@ -113,7 +113,7 @@ def test_torch_compile():
     """Traced as `jit_compile=True` does it, but run without generating code."""
     model, stock = twins(residual)
     x = torch.tensor(normal((2, 8, 8, 3)))
-    compiled = torch.compile(convert(model), backend="aot_eager")
+    compiled = torch.compile(convert(model), backend="aot_eager", fullgraph=True)
     assert_close(compiled(x, training=True), stock(x, training=True))
     assert_close(model.weights, stock.weights)
 
