@@ -44,17 +44,23 @@ if(FASTNORM_WERROR)
   add_compile_options(-Werror)
 endif()
 
-add_library(kernels STATIC ${src}/kernels/isa.cc ${src}/kernels/norm.cc
-            ${src}/kernels/conv.cc ${src}/kernels/direct.cc ${src}/kernels/winograd.cc
-            ${src}/kernels/depthwise.cc ${src}/kernels/thread_pool.cc ${src}/kernels/update.cc)
-target_link_libraries(kernels PUBLIC Threads::Threads)
+set(sources core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
+    norm/interface.cc norm/norm.cc
+    conv/conv.cc conv/depthwise.cc conv/direct.cc conv/interface.cc conv/winograd.cc
+    update/interface.cc update/update.cc)
+list(TRANSFORM sources PREPEND ${src}/)
+add_library(common OBJECT ${sources})
+# What fastnorm.h declares. It names no framework.
+add_library(fastnorm SHARED $<TARGET_OBJECTS:common>)
+target_link_libraries(fastnorm PRIVATE Threads::Threads)
 
-# The inner loops are compiled once per instruction set; kernels/isa.cc picks one at run time.
+# The inner loops are compiled once per instruction set; core/isa.cc picks one at run time.
 function(add_isa name)
-  add_library(loops_${name} OBJECT ${src}/kernels/loops.cc)
+  add_library(loops_${name} OBJECT ${src}/core/loops.cc)
   target_compile_definitions(loops_${name} PRIVATE FASTNORM_ISA=${name})
   target_compile_options(loops_${name} PRIVATE ${ARGN})
-  target_sources(kernels PRIVATE $<TARGET_OBJECTS:loops_${name}>)
+  target_sources(fastnorm PRIVATE $<TARGET_OBJECTS:loops_${name}>)
+  set(all_loops ${all_loops} $<TARGET_OBJECTS:loops_${name}> PARENT_SCOPE)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -72,13 +78,19 @@ add_isa(${baseline_isa})
 
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.
-add_library(fastnorm_ops MODULE ${src}/bindings/controls.cc ${src}/bindings/norm_ops.cc
-            ${src}/bindings/conv_ops.cc ${src}/bindings/op.cc ${src}/bindings/update_ops.cc)
-target_link_libraries(fastnorm_ops PRIVATE kernels)
+set(sources conv_ops.cc norm_ops.cc op.cc update_ops.cc)
+list(TRANSFORM sources PREPEND ${src}/bindings/tensorflow/)
+add_library(fastnorm_tensorflow MODULE ${sources})
+target_link_libraries(fastnorm_tensorflow PRIVATE fastnorm)
+# Python looks for one name on every system.
+set_target_properties(fastnorm PROPERTIES SUFFIX .so)
 if(APPLE)
-  target_link_options(fastnorm_ops PRIVATE -undefined dynamic_lookup)
+  target_link_options(fastnorm_tensorflow PRIVATE -undefined dynamic_lookup)
+  set_target_properties(fastnorm_tensorflow PROPERTIES INSTALL_RPATH @loader_path)
+else()
+  set_target_properties(fastnorm_tensorflow PROPERTIES INSTALL_RPATH $ORIGIN)
 endif()
-install(TARGETS fastnorm_ops LIBRARY DESTINATION keras_fastnorm/ops)
+install(TARGETS fastnorm fastnorm_tensorflow LIBRARY DESTINATION keras_fastnorm/native)
 
 if(FASTNORM_TESTS)
   enable_testing()

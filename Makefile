@@ -6,7 +6,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 MAX_WORKERS ?= 4
 
 bin := $(VENV)/bin
-library_sources := pyproject.toml CMakeLists.txt $(wildcard keras_fastnorm/csrc/*/*)
+library_sources := pyproject.toml CMakeLists.txt $(shell find keras_fastnorm/csrc -type f)
 workers := -n auto --maxprocesses $(MAX_WORKERS)
 
 .PHONY: demo test test-slow lint bench test-cpp test-sanitizers test-cross
@@ -47,8 +47,8 @@ define cpp_tests
 	$(bin)/ctest --test-dir build/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 endef
 
-sanitize = -DCMAKE_BUILD_TYPE=None \
-	-DCMAKE_CXX_FLAGS='-O1 -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))'
+sanitize = -DCMAKE_BUILD_TYPE=None $(foreach language,C CXX, \
+	-DCMAKE_$(language)_FLAGS='-O1 -g1 -fno-sanitize-recover=all $(addprefix -fsanitize=,$(1))')
 
 test-cpp: | $(bin)/cmake
 	$(call cpp_tests,cpp)

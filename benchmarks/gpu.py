@@ -119,7 +119,7 @@ def cases(everything: bool, cpu: bool) -> Iterator[Case]:
 def compare(make: Callable[[bool], Step], cpu: bool) -> str:
     import keras
 
-    from keras_fastnorm import device_memory
+    from keras_fastnorm.backends import BACKEND
     from keras_fastnorm.cli import pairing
 
     steps, peaks = {}, {}
@@ -131,14 +131,14 @@ def compare(make: Callable[[bool], Step], cpu: bool) -> str:
         for side, step in steps.items():
             peaks[side] = None if cpu else _peak(step)
     except Exception as error:
-        if not device_memory.is_exhaustion(error):
+        if not BACKEND.devices.is_exhaustion(error):
             raise
         return "out of memory"
     finally:
         steps.clear()
         keras.backend.clear_session()
         gc.collect()
-        device_memory.release()
+        BACKEND.devices.release()
     stock, fused = (1000 * statistics.median(times[side]) for side in ("stock", "fused"))
     speedup = pairing.ratio(times["stock"], times["fused"])
     text = f"stock {stock:.2f} ms, fused {fused:.2f} ms, {speedup}"
@@ -150,10 +150,10 @@ def compare(make: Callable[[bool], Step], cpu: bool) -> str:
 def _peak(step: Step) -> float | None:
     import keras
 
-    from keras_fastnorm import device_memory
+    from keras_fastnorm.backends import BACKEND
 
     if keras.backend.backend() != "jax":
-        return device_memory.peak_during(step)
+        return BACKEND.devices.peak_during(step)
     # JAX's own mark can't be reset. It takes a program's memory at launch, so polling sees it.
     import threading
 

@@ -13,7 +13,8 @@ import page
 import tensorflow as tf
 import torch
 
-from keras_fastnorm import FusedOptimizer, memory
+from keras_fastnorm import FusedOptimizer
+from keras_fastnorm.batch_size import memory
 from keras_fastnorm.cli import pairing
 
 _ = functools.partial

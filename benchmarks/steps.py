@@ -12,7 +12,7 @@ from keras_fastnorm.cli import bench, contenders, doctor
 from keras_fastnorm.cli.contenders import Contender, Result
 from keras_fastnorm.cli.pairing import ratio
 from keras_fastnorm.cli.workloads import Workload
-from keras_fastnorm.ops import library
+from keras_fastnorm.native import library
 
 _ROUNDS = 5
 _APPLICATIONS = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121")

@@ -1,10 +1,10 @@
 """Fused batch normalization and optimizer steps for Keras 3: the same results, faster."""
 
-from keras_fastnorm.batch_size import find_batch_size
+from keras_fastnorm.batch_size.find import find_batch_size
 from keras_fastnorm.callbacks import FastNormCallback
-from keras_fastnorm.conversion.convert import convert, revert
-from keras_fastnorm.conversion.report import report
-from keras_fastnorm.conversion.to_stock import to_stock
+from keras_fastnorm.fusion.convert import convert, revert
+from keras_fastnorm.fusion.report import report
+from keras_fastnorm.fusion.to_stock import to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
 from keras_fastnorm.runtime import setup

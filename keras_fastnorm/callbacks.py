@@ -5,11 +5,13 @@ import collections
 import keras
 from keras.layers import BatchNormalization
 
-from keras_fastnorm import model_optimizer, notices, patches, precision, runtime
+from keras_fastnorm import cudnn, notices, runtime
+from keras_fastnorm.changes import ledger, loss_scaling, precision, traces
+from keras_fastnorm.changes.optimizer import fuse
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.conversion.convert import convert
-from keras_fastnorm.conversion.report import describe_optimizer, report
-from keras_fastnorm.ops import cudnn
+from keras_fastnorm.compat.optimizer_api import optimizer_of
+from keras_fastnorm.fusion.convert import convert
+from keras_fastnorm.fusion.report import describe_optimizer, report
 
 
 class FastNormCallback(keras.callbacks.Callback):
@@ -57,27 +59,27 @@ class FastNormCallback(keras.callbacks.Callback):
             convert(model)
         built = model.built
         # On TensorFlow, a model with no Input is built in its first step.
-        patches.when_built(model, "callback", lambda: self._apply(model, notes, built))
+        ledger.when_built(model, "callback", lambda: self._apply(model, notes, built))
 
     def _apply(self, model: keras.Model, notes: list[str], may_be_traced: bool) -> None:
         changed = self._set_precision(model, notes)
-        if self._fuse_optimizer and model_optimizer.optimizer_of(model) is not None:
-            changed |= model_optimizer.fuse(model)
+        if self._fuse_optimizer and optimizer_of(model) is not None:
+            changed |= fuse(model.optimizer, lasting=False)
         if changed and may_be_traced:
-            keras_api.forget_traces(model)
-        notices.announce(" ".join([_summary(model), *notes]))
+            traces.forget(model)
+        notices.announce(" ".join([_summary(model), *notes, *traces.notes(model)]))
 
     def _set_precision(self, model: keras.Model, notes: list[str]) -> bool:
         if self._precision is None:
             return False
-        optimizer = model_optimizer.optimizer_of(model)
+        optimizer = optimizer_of(model)
         # A model that was compiled in mixed_float16 and has no scaler was meant to have none.
         unscaled = (
             optimizer is not None
-            and not model_optimizer.is_scaled(optimizer)
+            and not loss_scaling.is_scaled(optimizer)
             and (model.dtype_policy.name != "mixed_float16" or precision.was_switched(model))
         )
-        cannot_scale = unscaled and not model_optimizer.step_scales_loss(model)
+        cannot_scale = unscaled and not loss_scaling.step_scales_loss(model)
         in_use = precision.in_use(model) | {keras.config.dtype_policy().name}
         policy = runtime.choose_precision(self._precision, in_use, notes)
         if policy == "mixed_float16" and cannot_scale and self._precision == "auto":
@@ -99,15 +101,15 @@ class FastNormCallback(keras.callbacks.Callback):
                 "through self.optimizer.scale_loss() in train_step.",
             )
             return changed
-        model_optimizer.add_loss_scaling(model)
+        loss_scaling.add(model)
         return True
 
 
 def _summary(model: keras.Model) -> str:
     policies = precision.in_use(model)
     parts = [" and ".join(sorted(policies - {"float32"})) or "float32"]
-    optimizer = model_optimizer.optimizer_of(model)
-    if optimizer is not None and model_optimizer.is_scaled(optimizer):
+    optimizer = optimizer_of(model)
+    if optimizer is not None and loss_scaling.is_scaled(optimizer):
         parts[0] += " with loss scaling"
     norms = [x for x in keras_api.all_layers(model) if isinstance(x, BatchNormalization)]
     if norms:

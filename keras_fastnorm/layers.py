@@ -1,18 +1,13 @@
 """The fused layer."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from keras_fastnorm import norm_call
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.ops import activations
-from keras_fastnorm.ops.norm_spec import read
-
-# For `report`. Kept off the layers, where Keras would track it.
-given_residual: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+from keras_fastnorm.fusion import calls, roles, run, specs
+from keras_fastnorm.ops import epilogue
 
 
 @keras.saving.register_keras_serializable("keras_fastnorm", name="FusedBatchNormalization")
@@ -55,11 +50,10 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
     @keras_api.no_autograph
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         residual = kwargs.get("residual")
-        _check_residual(inputs, residual)
+        if residual is not None:
+            specs.check_residual(inputs, residual)
         outputs = super().__call__(inputs, *args, **kwargs)
         if residual is not None:
-            if not keras_api.in_torch_compile():
-                given_residual.add(self)
             # The mask that an Add would give. `compute_mask` never sees the residual's.
             masks = keras_api.get_mask(outputs), keras_api.get_mask(residual)
             both = all(mask is not None for mask in masks)
@@ -79,12 +73,9 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # With two tensor arguments, Keras passes each one's mask under that argument's name.
         # As with a norm and an Add, only the input's mask enters the statistics.
         mask = inputs_mask if mask is None else mask
-        if residual is not None:
-            residual = read(keras.ops.convert_to_tensor(residual), self.compute_dtype)
-            _check_residual(inputs, residual)
-        finish, _ = norm_call.start(self, inputs, training, mask)
-        fused = activations.from_function(self.activation)
-        return finish(residual, fused) if fused else self.activation(finish(residual))
+        role = _role(self)
+        y = calls.normalize(self, run.Arguments(inputs, residual, training, mask), role.activation)
+        return self.activation(y) if role.obstacle else y
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activation": keras.activations.serialize(self.activation)}
@@ -95,15 +86,14 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
 FusedBatchNormalization.__name__ = "BatchNormalization"
 
 
-def _check_residual(inputs: Any, residual: Any) -> None:
-    if residual is None:
-        return
-    if not hasattr(residual, "shape"):
-        raise TypeError(f"Expected `residual` to be a tensor. Received: {type(residual).__name__}")
-    expected, received = tuple(inputs.shape), tuple(residual.shape)
-    if len(expected) != len(received) or any(
-        a is not None and b is not None and a != b for a, b in zip(expected, received, strict=True)
-    ):
-        raise ValueError(
-            f"Expected `residual` to have the shape of the input, {expected}. Received: {received}"
+def _role(layer: FusedBatchNormalization) -> roles.Role:
+    """A block that is ready-made. With no activation of its own it may still grow."""
+    kernel = epilogue.from_function(layer.activation)
+    if kernel is None:
+        return roles.Role(
+            roles.Kind.NORM, obstacle="has an activation with no kernel, run after it"
         )
+    return roles.Role(roles.Kind.NORM, None if kernel == epilogue.LINEAR else kernel)
+
+
+roles.READERS[FusedBatchNormalization] = _role

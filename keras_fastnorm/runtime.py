@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import keras
 
-from keras_fastnorm import hardware
-from keras_fastnorm.ops import cudnn, routes
+from keras_fastnorm import cudnn, hardware
+from keras_fastnorm.ops import kernels
 
 _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64")
 
@@ -63,7 +63,7 @@ def check_arguments(precision: object, persistent: object, conv_workspace_mb: ob
             "Expected `conv_workspace_mb` to be None or a whole number of MiB, 0 or more. "
             f"Received: conv_workspace_mb={conv_workspace_mb!r}"
         )
-    routes.forced()
+    kernels.forced()
 
 
 def check_flag(name: str, value: object) -> None:

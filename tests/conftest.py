@@ -10,7 +10,8 @@ if os.environ.get("KERAS_BACKEND") == "jax":
 import keras
 import pytest
 
-from keras_fastnorm.ops import cudnn, routes
+from keras_fastnorm import cudnn
+from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
 ROUTES = {
@@ -35,7 +36,7 @@ else:
 @pytest.fixture(autouse=True)
 def clean_process(monkeypatch):
     """Each test starts with no settings, and leaves none."""
-    for name in (routes.VARIABLE, cudnn.PERSISTENT, cudnn.WORKSPACE):
+    for name in (kernels.VARIABLE, cudnn.PERSISTENT, cudnn.WORKSPACE):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr(cudnn, "_ours", {})
@@ -47,5 +48,5 @@ def clean_process(monkeypatch):
 
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
-    monkeypatch.setenv(routes.VARIABLE, request.param)
+    monkeypatch.setenv(kernels.VARIABLE, request.param)
     return request.param

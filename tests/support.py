@@ -10,7 +10,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_fastnorm import FusedBatchNormalization, norm_call
+from keras_fastnorm import FusedBatchNormalization
+from keras_fastnorm.changes import ledger
 
 BACKEND = keras.backend.backend()
 BEST_ROUTE = {"tensorflow": "native", "torch": "framework", "jax": "portable"}[BACKEND]
@@ -42,7 +43,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def route_of(layer):
-    return norm_call.last_route[layer].name
+    return ledger.last_choice(layer).route.name
 
 
 class Pass(NamedTuple):

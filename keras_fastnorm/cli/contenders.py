@@ -15,7 +15,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_fastnorm import device_memory, hardware, memory
+from keras_fastnorm import hardware
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.batch_size import memory
 from keras_fastnorm.cli import pairing
 
 # Otherwise the first process would take a whole GPU.
@@ -108,7 +110,7 @@ def serve() -> None:
             elif request == "time":
                 answer("value", pairing.timer(step)())
             elif hardware.has_gpu():
-                answer("value", device_memory.peak_during(step))
+                answer("value", BACKEND.devices.peak_during(step))
             else:
                 answer("value", memory.peak_mb())
     except Exception as error:  # whatever a user's model raises, they get its message

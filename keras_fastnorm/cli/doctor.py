@@ -8,9 +8,11 @@ import warnings
 
 import keras
 
-from keras_fastnorm import hardware
+from keras_fastnorm import cudnn, hardware
+from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.cli import self_test
-from keras_fastnorm.ops import cudnn, routes
+from keras_fastnorm.native import library
+from keras_fastnorm.ops.kernels import VARIABLE, forced
 
 
 def environment() -> dict[str, str]:
@@ -41,7 +43,7 @@ def run() -> int:
             facts["self-test"] = f"{verdict} (error {outcome.error:.1e} against float64)"
     facts['precision="auto"'] = hardware.best_precision()
     if not passed:
-        advice.append(f"Export {routes.VARIABLE}=portable, and report this output as a bug.")
+        advice.append(f"Export {VARIABLE}=portable, and report this output as a bug.")
     advice += _advice()
     width = max(map(len, facts))
     print("\n".join(f"{name:{width}}  {value}" for name, value in facts.items()))
@@ -57,14 +59,12 @@ def _version() -> str:
 
 
 def _kernels() -> tuple[dict[str, str], list[str]]:
-    if keras.backend.backend() != "tensorflow":
+    if BACKEND.native_problem is None:
         return {}, []
-    from keras_fastnorm.ops import library
-
-    loaded = library.load()
-    if isinstance(loaded, str):
-        advice = f"The native route is off, because {loaded}. Install a C++17 compiler, and then "
-        return {"library": loaded}, [advice + "this package again, with pip's --no-cache-dir."]
+    if problem := BACKEND.native_problem():
+        advice = f"The native route is off, because {problem}. Install a C++17 compiler, and then "
+        return {"library": problem}, [advice + "this package again, with pip's --no-cache-dir."]
+    loaded = library.require()
     isa = f"{loaded.isa} (this CPU has {', '.join(loaded.supported_isas)})"
     return {"library": str(loaded.path), "instruction set": isa, "threads": str(loaded.threads)}, []
 
@@ -79,8 +79,8 @@ def _advice() -> list[str]:
         )
     if on_cpu and keras.config.dtype_policy().compute_dtype == "float16":
         advice.append('float16 is slow on a CPU. Set "floatx" to "float32" in keras.json.')
-    if routes.forced() != "auto":
-        advice.append(f"{routes.VARIABLE} forces the {routes.forced()} route. Unset it.")
+    if forced() != "auto":
+        advice.append(f"{VARIABLE} forces the {forced()} route. Unset it.")
     if on_tensorflow and not on_cpu and os.environ.get(cudnn.PERSISTENT) and not cudnn.persistent():
         advice.append(f"The exported {cudnn.PERSISTENT} turns cuDNN's persistent mode off.")
     return advice

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from keras_fastnorm.cli import bench, doctor
 from keras_fastnorm.cli.contenders import ContenderFailed
 from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload
-from keras_fastnorm.ops import routes
+from keras_fastnorm.ops import kernels
 
 
 def positive(text: str) -> int:
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        routes.forced()
+        kernels.forced()
         if options.command == "doctor":
             return doctor.run()
         workload = Workload(

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_fastnorm import norm_call, optimizers
+from keras_fastnorm import optimizers
+from keras_fastnorm.changes import ledger
 from keras_fastnorm.layers import FusedBatchNormalization
-from keras_fastnorm.ops.routes import Route
+from keras_fastnorm.ops.kernels import Route
 
 _BOUNDS = {"float32": 2e-5, "mixed_float16": 4e-3, "mixed_bfloat16": 3e-2}
 _SHAPE = (8, 9, 9, 20)
@@ -49,7 +50,8 @@ def run(policy: str = "float32", jit: bool = False) -> Outcome:
     exact = _exact(*(np.float64(a) for a in (x, residual, weights)))
     errors = [np.abs(a - e).max() / np.abs(e).max() for a, e in zip(actual, exact, strict=True)]
     error = float(np.max(errors))
-    routes = norm_call.route_of(norm), optimizers.route_of(optimizer)
+    choice = ledger.last_choice(norm)
+    routes = choice.route if choice else Route("stock"), optimizers.route_of(optimizer)
     return Outcome(error, error <= _BOUNDS[policy], *routes)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras_fastnorm.callbacks import FastNormCallback
 from keras_fastnorm.cli.contenders import Contender
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.conversion.to_stock import to_stock
+from keras_fastnorm.fusion.to_stock import to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
 
 MODES = ("graph", "eager", "xla")

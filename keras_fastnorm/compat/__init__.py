@@ -1,1 +1,1 @@
-"""Every use of a private name of Keras or TensorFlow, so that a new release breaks one place."""
+"""Every use of a private name of Keras, so that a new release breaks one place."""

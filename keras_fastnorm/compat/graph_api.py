@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 from keras.src.activations import activations
+from keras.src.backend.common import global_state
 from keras.src.models import functional
 from keras.src.ops import nn, numpy
 
@@ -21,7 +22,6 @@ ACTIVATION_OPS = {
     nn.Silu: keras.activations.silu,
     nn.HardSilu: keras.activations.hard_silu,
 }
-FOLLOWER_OPS = (AddOp, GeneralReluOp, LeakyReluOp, *ACTIVATION_OPS)
 
 
 def inner_graph(model: keras.Layer) -> keras.Function | None:
@@ -53,8 +53,38 @@ def operation_of(graph: keras.Function, node: Any) -> Any:
 
 def operands(node: Any) -> list[Any]:
     """The symbolic tensors and constants that a call was given, but for Keras' own options."""
-    named = (v for k, v in node.arguments.kwargs.items() if k not in ("training", "mask"))
-    return list(keras.tree.flatten([node.arguments.args, *named]))
+    kwargs = node.arguments.kwargs
+    named = [kwargs[k] for k in sorted(kwargs) if k != "training" and not k.endswith("mask")]
+    return [x for x in keras.tree.flatten([node.arguments.args, named]) if x is not None]
+
+
+def is_given_mask(node: Any) -> bool:
+    masks = [value for name, value in node.arguments.kwargs.items() if name.endswith("mask")]
+    return any(mask is not None for mask in keras.tree.flatten(masks))
+
+
+def is_given_training(node: Any) -> bool:
+    """If so, Keras passes that value on to the calls that follow this one."""
+    return "training" in node.arguments.kwargs
+
+
+class _Recipient:
+    """Stands in for a layer, and gives back the keyword arguments that it would get."""
+
+    _call_context_args = frozenset({"training"})
+
+    def __call__(self, **kwargs: Any) -> dict[str, Any]:
+        return kwargs
+
+
+def training_for(node: Any, operation_fn: Callable[[Any], Any]) -> Any:
+    """The `training` of a call in a running graph, with the effect that it has on later calls."""
+    own = {"training": node.arguments.kwargs["training"]} if is_given_training(node) else {}
+    given = operation_fn(_Recipient())(**own)  # in 3.12, the model's own value wins here
+    context = global_state.get_global_attribute("current_call_ctx")
+    if context is not None and given:
+        context.set_value("training", given["training"])
+    return given.get("training", getattr(context, "training", None))
 
 
 def pack_outputs(graph: keras.Function, flat: list[Any]) -> Any:
@@ -82,23 +112,19 @@ def replay(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) ->
     return graph._run_through_graph(inputs, operation_fn=replace)
 
 
-def symbolic_inputs(layer: keras.Layer) -> list[keras.KerasTensor]:
-    return [tensor for node in layer._inbound_nodes for tensor in node.input_tensors]
+def last_node(layer: keras.Layer) -> Any:
+    """A layer's latest call in any graph, or None."""
+    return layer._inbound_nodes[-1] if layer._inbound_nodes else None
 
 
-def is_observed(layer: keras.Layer) -> bool:
-    """Whether something other than the next layer takes a layer's output."""
-    hooks = vars(layer).get("_forward_hooks") or vars(layer).get("_forward_pre_hooks")  # PyTorch's
-    return bool(hooks or layer.activity_regularizer is not None or layer._remat_mode)
-
-
-def is_dense(tensor: Any) -> bool:
-    if isinstance(tensor, keras.KerasTensor):
-        return not tensor.sparse and not tensor.ragged
-    sparse = type(tensor).__name__ in ("SparseTensor", "RaggedTensor", "IndexedSlices", "BCOO")
-    return not sparse and not getattr(tensor, "is_sparse", False)
-
-
-def static_shape(tensor: Any) -> tuple[Any, ...] | None:
-    """None for an unknown rank, and in place of an unknown size."""
-    return None if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
+def observer(layer: keras.Layer) -> str:
+    """What Keras does around a layer's `call` that needs its real input or output."""
+    if layer.activity_regularizer is not None:
+        return "has an activity regularizer"
+    if layer._remat_mode:
+        return "is rematerialized"
+    if layer.quantization_mode is not None or vars(layer).get("_calibration_capture"):
+        return "is quantized or being calibrated"
+    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
+        return "may have a layout for its output"
+    return ""

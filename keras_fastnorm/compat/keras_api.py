@@ -1,12 +1,13 @@
 """Private names of Keras, checked on 3.12 to 3.16."""
 
+import contextlib
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import keras
 from keras.src import backend
+from keras.src.backend import common
 from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,6 +17,9 @@ HAS_RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__ini
 # Runs in each call of a layer, before `call`.
 BUILD_IF_NEEDED = "_maybe_build"
 
+# What the `call` of a stock norm or convolution leaves to other methods.
+HELPERS = ("_moments", "convolution_op")
+
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 
@@ -24,6 +28,25 @@ def no_autograph(function: F) -> F:
     """Keeps AutoGraph from rewriting `function`, as it does for Keras' own, with no import."""
     function.autograph_info__ = None  # type: ignore[attr-defined]
     return function
+
+
+def is_stock(function: object) -> bool:
+    """Whether Keras or we wrote it. `functools.wraps` copies `__module__`, but not this."""
+    module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.startswith(("keras.", "keras_fastnorm."))
+
+
+@contextlib.contextmanager
+def entered(layer: keras.Layer, x: Any) -> Iterator[Any]:
+    """What `Layer.__call__` does around `call` for one input with no mask. Yields that input."""
+    x = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
+    layer._assert_input_compatibility(x)
+    with layer._open_name_scope():
+        if common.get_autocast_scope() is None and layer.compute_dtype == layer.variable_dtype:
+            yield x
+        else:
+            with common.AutocastScope(layer.compute_dtype if layer.autocast else None):
+                yield x
 
 
 def in_stateless_scope() -> bool:
@@ -41,9 +64,14 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def norm_rank(layer: keras.layers.BatchNormalization) -> int:
-    """The rank of the input that a norm was built for."""
-    return len(layer._reduction_axes) + 1
+def norm_rank(layer: keras.layers.BatchNormalization, x: Any) -> int:
+    """The rank of the input that a norm was built for, or else that of x."""
+    return len(layer._reduction_axes) + 1 if layer.built else len(x.shape)
+
+
+def built_shape(layer: keras.Layer) -> Any:
+    """The shape of the first argument that a layer was built for, or None."""
+    return next(iter((layer._build_shapes_dict or {}).values()), None)
 
 
 def renorm_affine(
@@ -73,11 +101,6 @@ def in_symbolic_scope() -> bool:
     return bool(symbolic_scope.in_symbolic_scope())
 
 
-def in_torch_compile() -> bool:
-    torch = sys.modules.get("torch") if keras.backend.backend() == "torch" else None
-    return torch is not None and bool(torch.compiler.is_compiling())
-
-
 def steps_are_compiled(model: keras.Layer) -> bool:
     """Whether `fit` runs under XLA or `torch.compile`."""
     return bool(getattr(model, "compiled", False) and model.jit_compile and not model.run_eagerly)
@@ -103,11 +126,11 @@ def trial_call(model: keras.Model, training: bool = True) -> bool:
 
     Returns whether that worked. It changes no state.
     """
-    shapes = model._build_shapes_dict
-    if not shapes:
+    shapes = built_shape(model)
+    if shapes is None:
         return False
     try:
-        inputs = keras.tree.map_shape_structure(keras.KerasTensor, next(iter(shapes.values())))
+        inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
         options = {"training": training} if model._call_has_training_arg else {}
         if keras.backend.backend() == "torch":  # its symbolic calls don't keep dtypes
             with keras.StatelessScope(), symbolic_scope.SymbolicScope():
@@ -122,8 +145,3 @@ def trial_call(model: keras.Model, training: bool = True) -> bool:
 def _ones_like(tensor: keras.KerasTensor) -> Any:
     batch = [min(size or 2, 2) for size in tensor.shape[:1]]
     return keras.ops.ones([*batch, *(size or 64 for size in tensor.shape[1:])])
-
-
-def forget_traces(model: keras.Model) -> None:
-    """Makes `fit`, `evaluate` and `predict` trace the model again."""
-    model.train_function = model.test_function = model.predict_function = None

@@ -43,6 +43,11 @@ _SLOTS = {
 }
 
 
+def optimizer_of(model: keras.Layer) -> keras.Optimizer | None:
+    optimizer = getattr(model, "optimizer", None)
+    return optimizer if isinstance(optimizer, keras.Optimizer) else None
+
+
 def has_foreach_update(optimizer: keras.Optimizer) -> bool:
     """Whether Keras updates all variables at once, as most of its classes do on PyTorch."""
     return hasattr(optimizer, "_parallel_update_step")

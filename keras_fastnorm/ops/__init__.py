@@ -1,1 +1,1 @@
-"""The computations, one module per route. Nothing here knows of layers or models."""
+"""The computations: a spec and a plain reference for each, and the choice of a kernel."""

@@ -1,64 +1,49 @@
-"""A 2D convolution whose backward pass keeps less.
+"""What a convolution's kernels are given. Its reference is the layer's own `call`."""
 
-Where it can make its input again, it doesn't keep it. A norm keeps its own input, from which its
-output takes one quick pass; so a norm and a convolution keep one tensor instead of two.
-"""
-
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import tensorflow as tf
+from keras_fastnorm.ops.tensors import dtype_of, read
 
-from keras_fastnorm.compat import tf_api
-from keras_fastnorm.ops import windows
-from keras_fastnorm.ops.windows import Window
+SMALL_MAP = "a map smaller than its kernel"
 
 
-class StockDense(NamedTuple):
-    """The methods of `native_conv.Dense`, on TensorFlow's own kernels."""
+class Window(NamedTuple):
+    """One axis: output i reads inputs i * stride - before + [0, kernel), where they exist."""
 
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int
+    before: int
+
+
+def window(
+    size: int, kernel: int, stride: int, same: bool, extra: Sequence[int] = (0, 0)
+) -> Window:
+    """For an input that is first given `extra` zeros, before and after."""
+    padded = size + sum(extra)
+    outputs = math.ceil((padded if same else padded - kernel + 1) / stride)
+    own = max((outputs - 1) * stride + kernel - padded, 0) // 2
+    return Window(size, outputs, kernel, stride, extra[0] + own)
+
+
+@dataclass
+class Conv:
+    """A 2D convolution with channels last, and no dilation, groups or depth multiplier."""
+
+    x: Any
+    kernel: Any
+    bias: Any  # or None
     rows: Window
     columns: Window
+    depthwise: bool
+    # Computes x again from what is kept anyway, so that the backward pass needn't keep it.
+    remake: Callable[[], Any] | None
 
-    def forward(self, x: Any, weights: Any, bias: Any = None) -> tf.Tensor:
-        y = tf.raw_ops.Conv2D(input=x, filter=weights, **self._options())
-        return y if bias is None else tf.nn.bias_add(y, bias)
-
-    def input_gradient(self, dy: Any, weights: Any) -> tf.Tensor:
-        count = tf.shape(dy)[0] if dy.shape[0] is None else dy.shape[0]
-        shape = [count, self.rows.inputs, self.columns.inputs, weights.shape[2]]
-        return tf.raw_ops.Conv2DBackpropInput(
-            input_sizes=shape, filter=weights, out_backprop=dy, **self._options()
-        )
-
-    def parameter_gradients(self, x: Any, dy: Any) -> list[tf.Tensor]:
-        shape = [self.rows.kernel, self.columns.kernel, x.shape[3], dy.shape[3]]
-        dweights = tf.raw_ops.Conv2DBackpropFilter(
-            input=x, filter_sizes=shape, out_backprop=dy, **self._options()
-        )
-        return [dweights, tf.raw_ops.BiasAddGrad(out_backprop=dy)]
-
-    def _options(self) -> dict[str, Any]:
-        valid = all(w == windows.window(w.inputs, w.kernel, w.stride, False) for w in self)
-        strides = [1, self.rows.stride, self.columns.stride, 1]
-        return {"strides": strides, "padding": "VALID" if valid else "SAME"}
-
-
-def convolve(
-    conv: Any, x: Any, parameters: Sequence[Any], remake: Callable[[], Any] | None
-) -> tf.Tensor:
-    """`parameters` are the weights, then any bias. `remake`, if given, computes x again."""
-    needs_dx, learns = tf_api.is_watched(x), any(map(tf_api.is_watched, parameters))
-
-    def gradient(dy: Any) -> list[Any]:
-        dy = tf.convert_to_tensor(dy)
-        # Without this edge, a graph would remake x at once, or merge it with the first.
-        with tf.control_dependencies([dy] if remake else []):
-            again = remake() if remake else x
-        found = conv.parameter_gradients(again, dy) if learns else [None, None]
-        # And without this one it would run ahead, and leave many such tensors waiting.
-        with tf.control_dependencies(found[:1] if remake else []):
-            dx = conv.input_gradient(dy, parameters[0]) if needs_dx else None
-        return [dx, *found[: len(parameters)]]
-
-    return tf_api.with_gradient(conv.forward, [x, *parameters], gradient)
+    def parameters(self) -> list[Any]:
+        """The kernel, then the bias if there is one, in x's dtype."""
+        weights = [self.kernel] if self.bias is None else [self.kernel, self.bias]
+        return [read(weight, dtype_of(self.x)) for weight in weights]

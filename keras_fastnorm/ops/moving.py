@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fastnorm.ops.norm_spec import Norm, dtype_of, read
+from keras_fastnorm.ops.norm import Norm
+from keras_fastnorm.ops.tensors import dtype_of, read
 
 _SAME_WIDTH = {"float32": "int32", "float64": "int64"}
 

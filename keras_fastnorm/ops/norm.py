@@ -1,51 +1,78 @@
-"""Batch normalization in two steps: `start` takes the statistics, and its result finishes."""
+"""What a norm's kernels are given, and what they give back."""
 
-from types import ModuleType
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.ops import norm_portable, routes
-from keras_fastnorm.ops.norm_spec import Finish, Norm, dtype_of
-from keras_fastnorm.ops.routes import Route
-
-KERNEL_DTYPES = ("float32", "float16", "bfloat16")
+from keras_fastnorm.ops.epilogue import Epilogue
+from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.tensors import dtype_of, is_number, read
 
 
-def choose_route(norm: Norm) -> Route:
-    route = routes.choose(norm.x, training=norm.called_for_training)
-    if route.name == "portable":
-        return route
+@dataclass
+class Norm:
+    """`epilogue(normalize(x))`, and in training one update of the moving statistics."""
+
+    x: Any
+    gamma: Any  # or None
+    beta: Any  # or None
+    moving_mean: keras.Variable
+    moving_variance: keras.Variable
+    rank: int
+    axis: int  # not negative
+    epsilon: Any  # this and the momentum may be variables
+    momentum: Any
+    output_dtype: str
+    called_for_training: bool
+    batch_statistics: bool  # false for a frozen norm, even in training
+    mask: Any
+    synchronized: bool
+    renorm: Any  # the layer whose corrections apply, or None
+    epilogue: Epilogue
+
+    @property
+    def channels(self) -> int:
+        return int(
+            self.x.shape[self.axis] if self.moving_mean is None else self.moving_mean.shape[0]
+        )
+
+    def affine(self, dtype: str) -> tuple[Any, Any]:
+        """Gamma and beta as tensors, with ones and zeros for those that are left out."""
+        shape = (self.channels,)
+        gamma = keras.ops.ones(shape, dtype) if self.gamma is None else read(self.gamma, dtype)
+        beta = keras.ops.zeros(shape, dtype) if self.beta is None else read(self.beta, dtype)
+        return gamma, beta
+
+    def moving(self, dtype: str) -> tuple[Any, Any]:
+        return read(self.moving_mean, dtype), read(self.moving_variance, dtype)
+
+
+class Normalized(NamedTuple):
+    y: Any
+    saved: Any = None  # what the kernel's `recompute` and `extend` need
+
+
+@dataclass(frozen=True)
+class NormKernel(Kernel):
+    """Neither of these touches the moving statistics."""
+
+    # (norm, saved) gives y again.
+    recompute: Callable[[Norm, Any], Any] | None = None
+    # (norm, saved, y) gives what y would be with the norm's epilogue, which is one step longer.
+    extend: Callable[[Norm, Any, Any], Any] | None = None
+
+
+def fused_obstacle(norm: Norm, context: Context) -> str:
+    """What only the reference can do, or an empty string."""
     dtype = dtype_of(norm.x)
-    if dtype not in KERNEL_DTYPES or dtype != norm.output_dtype:
-        return Route("portable", f"no kernel from {dtype} to {norm.output_dtype}")
+    if norm.renorm is not None:
+        return "renorm"
+    if dtype != norm.output_dtype:
+        return f"no kernel from {dtype} to {norm.output_dtype}"
+    if dtype not in ("float32", "float16", "bfloat16"):
+        return f"no kernel for {dtype}"
     if norm.batch_statistics and norm.mask is not None:
-        return Route("portable", "a mask")
-    if route.name == "framework":
-        if norm.batch_statistics and norm.across_replicas:
-            return Route("portable", "synchronized across replicas")
-        if reason := _framework().obstacle(norm):
-            return Route("portable", reason)
-    return route
-
-
-def start(norm: Norm, route: Route) -> Finish:
-    """Takes the statistics, and updates the moving ones, once.
-
-    On TensorFlow the result may be called again, with another residual and activation.
-    """
-    if route.name == "native":
-        from keras_fastnorm.ops import norm_native
-
-        return norm_native.start(norm)
-    finish: Finish = (_framework() if route.name == "framework" else norm_portable).start(norm)
-    return finish
-
-
-def _framework() -> ModuleType:
-    if keras.backend.backend() == "torch":
-        from keras_fastnorm.ops import norm_torch
-
-        return norm_torch
-    from keras_fastnorm.ops import norm_framework
-
-    return norm_framework
+        return "a mask"
+    return "" if is_number(norm.epsilon) else "its epsilon is not a number"

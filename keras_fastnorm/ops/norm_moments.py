@@ -1,13 +1,16 @@
 """A batch's statistics, and the norm by them, in plain ops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
-from keras_fastnorm.ops.norm_spec import dtype_of
+from keras_fastnorm.ops.tensors import dtype_of
+
+# From one replica's mean, variance and count to those of all, in float64.
+Merge = Callable[[Any, Any, Any], Sequence[Any]]
 
 
 class Moments(NamedTuple):
@@ -40,7 +43,7 @@ def along(vector: Any, rank: int, axis: int) -> Any:
     return vector if axis == rank - 1 else ops.reshape(vector, [-1] + [1] * (rank - 1 - axis))
 
 
-def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = False) -> Moments:
+def moments(x: Any, rank: int, axis: int, mask: Any = None, merge: Merge | None = None) -> Moments:
     """A rough mean, then sums about it, which keeps them from cancelling.
 
     Differentiated as it stands, this takes two sums backward, to any order and in any mode.
@@ -66,11 +69,9 @@ def moments(x: Any, rank: int, axis: int, mask: Any = None, synchronize: bool = 
     drift = total(shifted) / _at_least_one(count)
     # abs, since rounding can leave a constant channel's variance just below zero.
     variance = ops.abs(total(ops.square(shifted)) / _at_least_one(count) - ops.square(drift))
-    if synchronize:
-        from keras_fastnorm.ops import norm_sync
-
+    if merge is not None:
         origin = ops.cast(shift, "float64")
-        mean, *others = norm_sync.merge(origin + ops.cast(drift, "float64"), variance, count)
+        mean, *others = merge(origin + ops.cast(drift, "float64"), variance, count)
         drift, variance, count = (ops.cast(value, x.dtype) for value in (mean - origin, *others))
     return Moments(shift + drift, variance, shifted, drift, count)
 

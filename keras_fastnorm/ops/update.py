@@ -1,104 +1,57 @@
-"""Sends an optimizer's passes to the best route, and what is left over to Keras' own code."""
+"""What an optimizer's kernels are given. Their reference is the optimizer's own code."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
-from keras_fastnorm import patches
+from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api, optimizer_api
-from keras_fastnorm.ops import (
-    all_reduce,
-    routes,
-    update_batch,
-    update_framework,
-    update_native,
-)
-from keras_fastnorm.ops.routes import Route
-from keras_fastnorm.ops.update_batch import Batch
-
-# Under these, each replica may write to its own copy of a variable.
-_MIRRORING = (
-    tf.distribute.MirroredStrategy,
-    tf.distribute.MultiWorkerMirroredStrategy,
-    tf.distribute.OneDeviceStrategy,
-)
+from keras_fastnorm.ops import update_rules
+from keras_fastnorm.ops.kernels import Kernel
 
 
-def choose_route(variable: Any) -> Route:
-    route = routes.choose(update_batch.backing(variable))
-    if route.name == "portable":
-        return route
-    if keras_api.in_stateless_scope():
-        return Route("portable", "a stateless scope")
-    if tf.distribute.has_strategy():
-        strategy = tf.distribute.get_strategy()
-        if not isinstance(strategy, _MIRRORING):
-            return Route("portable", type(strategy).__name__)
-        if tf.distribute.in_cross_replica_context():
-            return Route("portable", "called outside `strategy.run`")
-    return route
+class LossScale(NamedTuple):
+    value: Any
+    unscale: Callable[[Any], Any]  # as Keras would have done it
 
 
-def whole_step(
-    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any], loss_scale: Any
-) -> Route | None:
-    """Runs all passes on the native route. Gives None, having done nothing, if it can't."""
-    route = choose_route(variables[0])
-    if route.name != "native":
-        return None
-    if optimizer.gradient_accumulation_steps:  # adding to the accumulator makes them dense
-        gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    fused, rest = update_batch.split(optimizer, gradients, variables)
-    if not update_native.can_take_whole_step(optimizer, fused, rest):
-        return None
-    if loss_scale is not None:
-        rest.gradients = [loss_scale.unscale(gradient) for gradient in rest.gradients]
-    update_native.whole_step(
-        optimizer, fused, rest, 1.0 if loss_scale is None else loss_scale.value
-    )
-    return _noting(rest, route)
+class Step(NamedTuple):
+    optimizer: keras.Optimizer
+    gradients: Sequence[Any] = ()
+    variables: Sequence[Any] = ()
+    rate: Any = 1.0
+    loss_scale: LossScale | None = None  # if the gradients are still scaled
 
 
-def update(
-    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any], rate: Any
-) -> Route:
-    """All-reduces and updates; Keras has run the passes before these."""
-    route = choose_route(variables[0])
-    stock = patches.stock(optimizer, optimizer_api.UPDATE)
-    if route.name == "portable":
-        stock(gradients, variables, rate)
-        return route
-    fused, rest = update_batch.split(optimizer, gradients, variables)
-    if fused:
-        (update_native if route.name == "native" else update_framework).update(fused, rate)
-    if rest:
-        stock(rest.gradients, rest.variables, rate)
-    if not fused:
-        return Route("portable", "no dense gradient of a float32 variable")
-    if route.name == "native":
-        route = Route("native", "the passes around the update are Keras' own")
-    return _noting(rest, route)
+@dataclass(frozen=True)
+class UpdateKernel(Kernel):
+    """`forward` all-reduces and updates, and returns a note on what it left to Keras."""
+
+    # The same with all of Keras' passes around it. Gives None, having done nothing, if it can't.
+    whole_step: Callable[[Step], str | None] | None = None
 
 
-def all_finite(optimizer: keras.Optimizer, gradients: Sequence[Any]) -> tf.Tensor:
-    """Whether every replica's gradients are finite, so that all take the step or all skip it."""
-    stock = patches.stock(optimizer, "check_finite")
-    dense: list[Any] = []
-    others: list[Any] = []
-    for gradient in gradients:
-        if gradient is not None:
-            fits = isinstance(gradient, tf.Tensor) and gradient.dtype == tf.float32
-            (dense if fits else others).append(gradient)
-    if not dense or routes.choose(dense[0]).name != "native":
-        return all_reduce.all_true(stock(gradients))
-    finite = update_native.all_finite(dense)
-    return all_reduce.all_true(tf.logical_and(finite, stock(others)) if others else finite)
+def reference(step: Step) -> str:
+    ledger.stock(step.optimizer, optimizer_api.UPDATE)(step.gradients, step.variables, step.rate)
+    return ""
 
 
-def _noting(rest: Batch, route: Route) -> Route:
-    if not rest:
-        return route
-    note = f"Keras updates {len(rest.variables)} of the variables (sparse, or not float32)"
-    return Route(route.name, f"{route.reason}; {note}" if route.reason else note)
+def overridden(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
+    """The first of these methods that is not Keras' own, nor one of our hooks."""
+    for name in methods:
+        module = getattr(getattr(type(optimizer), name, None), "__module__", "keras.")
+        if ledger.is_foreign(optimizer, name) or not module.startswith("keras."):
+            return name
+    return ""
+
+
+def fused_obstacle(step: Step) -> str:
+    """Why the optimizer must run its own update, or an empty string."""
+    name = type(step.optimizer).__name__
+    if method := overridden(step.optimizer, optimizer_api.UPDATE_METHODS):
+        return f"{name} has its own {method}"
+    if not update_rules.has_rule(step.optimizer):
+        return f"no kernel for {name}"
+    return "a stateless scope" if keras_api.in_stateless_scope() else ""

@@ -1,4 +1,4 @@
-"""The update rules that have a kernel. csrc/kernels/update_rules.h has the other half."""
+"""The update rules that have a kernel. csrc/update/rules.h has the other half."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

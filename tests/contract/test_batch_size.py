@@ -8,7 +8,8 @@ import pytest
 from keras import layers
 from support import BACKEND, normal, run_python
 
-from keras_fastnorm import FusedOptimizer, device_memory, find_batch_size, memory, size_search
+from keras_fastnorm import FusedOptimizer, backends, find_batch_size
+from keras_fastnorm.batch_size import memory, size_search
 
 X, Y = normal((3, 5)), normal((3, 2), 1)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -66,7 +67,7 @@ def gpu(monkeypatch):
                     model.weights[1].value.delete()  # a step is given its state's buffers
                 raise error()
 
-        monkeypatch.setattr(device_memory, "on_gpu", lambda _: True)
+        monkeypatch.setattr(backends.BACKEND.devices, "on_gpu", lambda _: True)
         monkeypatch.setattr(memory, "release", lambda: None)
         monkeypatch.setattr(type(model), "train_on_batch", step)
         return sizes
@@ -154,7 +155,9 @@ def test_on_a_gpu_the_cap_gets_its_margin_too(gpu):
 def test_on_a_gpu_the_limit_is_of_its_memory(gpu, monkeypatch):
     model = small_model()
     sizes = gpu(model, 1000)
-    monkeypatch.setattr(device_memory, "peak_during", lambda work: work() or 10 + sizes[-1])
+    monkeypatch.setattr(
+        backends.BACKEND.devices, "peak_during", lambda work: work() or 10 + sizes[-1]
+    )
     assert 70 <= find_batch_size(model, X, Y, memory_limit_mb=110) <= 90
 
 
@@ -185,7 +188,7 @@ def test_a_sample_that_would_kill_the_process_is_not_tried(monkeypatch):
     stack = [layers.UpSampling1D(2**40), layers.Dense(1), layers.GlobalAveragePooling1D()]
     model = keras.Sequential([keras.Input((5, 1)), *stack])
     model.compile("sgd", loss="mse")
-    monkeypatch.setattr("keras_fastnorm.trial._build", lambda *_: None)
+    monkeypatch.setattr("keras_fastnorm.batch_size.trial._build", lambda *_: None)
     monkeypatch.setattr(type(model), "train_on_batch", lambda *_: pytest.fail("it took a step"))
     with pytest.raises(MemoryError, match="needs at least"):
         find_batch_size(model, X[..., None], Y[:, :1], memory_limit_mb=2**20)
@@ -319,7 +322,8 @@ CONV_NET = """
         sys.modules["tensorflow"] = None
     import keras, numpy as np
     from keras import layers
-    from keras_fastnorm import find_batch_size, memory
+    from keras_fastnorm import find_batch_size
+    from keras_fastnorm.batch_size import memory
 
     model = keras.Sequential([
         keras.Input((96, 96, 1)), layers.Conv2D(32, 1), layers.BatchNormalization(),

@@ -47,7 +47,7 @@ def test_doctor_fails_on_a_wrong_result(monkeypatch, capsys):
 
 @on_tensorflow
 def test_doctor_says_what_to_change(monkeypatch, capsys):
-    from keras_fastnorm.ops import library
+    from keras_fastnorm.native import library
 
     monkeypatch.setattr(library, "_outcome", "the compiled library is missing")
     monkeypatch.setattr(hardware, "onednn_is_on", lambda: False)

@@ -8,7 +8,7 @@ from models import KINDS, Norm, Subclassed, conv, functional, residual, twins
 from support import LOSS, assert_close, forward_backward, images, normal, residual_network
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, convert, report, revert
-from keras_fastnorm.conversion import pending
+from keras_fastnorm.changes import ledger
 
 X = normal((3, 8, 8, 3))
 
@@ -157,7 +157,7 @@ def test_other_models_are_not_touched():
     convert(model)
     other(X)
     assert {row.route for row in report(other)} == {"stock"}
-    assert other.get_layer("stem") not in pending.outcomes
+    assert ledger.last_choice(other.get_layer("stem")) is None
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_the_callback_converts_a_model_that_was_fitted_before(route, eager, caps
     fit(model), fit(stock)
     assert_close(fit(model, FastNormCallback("float32")), fit(stock))
     assert_close(model.weights, stock.weights)
-    assert pending.outcomes[model.get_layer("b2")].fused_with == ("add", "relu")
+    assert ledger.last_choice(model.get_layer("b2")).fused_with == ("add", "relu")
     assert f"norms 5 {route}" in capsys.readouterr().err
 
 
@@ -228,7 +228,7 @@ def test_revert_undoes_the_callback_too():
     ):
         theirs.assign(ours.numpy())
     assert fit(model) == fit(stock)
-    assert model.get_layer("b2") not in pending.outcomes
+    assert ledger.last_choice(model.get_layer("b2")) is None
 
 
 def test_revert_leaves_an_optimizer_that_the_user_fused():
@@ -239,8 +239,11 @@ def test_revert_leaves_an_optimizer_that_the_user_fused():
 
 
 def test_the_report_prints_as_a_table():
-    lines = str(report(convert(compiled()))).splitlines()
+    found = report(convert(compiled()))
+    lines = str(found.layers).splitlines()
     assert lines[0].split() == ["layer", "route", "fused_with", "reason"]
+    lines = [line for line in lines if line.split()[0] in ("layer", *(r.layer for r in found))]
+    lines.append(str(found).splitlines()[-1])
     assert [line.split()[0] for line in lines[1:]] == ["stem", "a1", "a2", "b1", "b2", "optimizer:"]
     assert "add + relu" in lines[3]
     assert [row.fused_with for row in report(residual_network(fused=True))][1:3] == [

@@ -6,8 +6,7 @@ import keras
 import pytest
 
 import keras_fastnorm as fastnorm
-from keras_fastnorm import hardware
-from keras_fastnorm.ops import cudnn
+from keras_fastnorm import cudnn, hardware
 
 PERSISTENT = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
 WORKSPACE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"

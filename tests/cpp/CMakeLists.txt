@@ -1,5 +1,9 @@
-add_library(cases OBJECT conv_test.cc conversion_test.cc harness.cc isa_test.cc norm_test.cc
-            thread_pool_test.cc update_test.cc)
+# The shared library hides all but fastnorm.h.
+add_library(kernels STATIC $<TARGET_OBJECTS:common> ${all_loops})
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+add_library(cases OBJECT conv_test.cc conversion_test.cc harness.cc interface_test.cc isa_test.cc
+            norm_test.cc thread_pool_test.cc update_test.cc)
 # They are slow to optimize, and the kernels are what is under test.
 target_compile_options(cases PRIVATE -O1)
 
@@ -7,9 +11,15 @@ add_executable(kernel_tests $<TARGET_OBJECTS:cases>)
 target_link_libraries(kernel_tests PRIVATE kernels)
 add_test(NAME kernels COMMAND kernel_tests)
 
+# A program in plain C, linked to the shared library alone.
+enable_language(C)
+add_executable(plain_c plain_c.c)
+target_link_libraries(plain_c PRIVATE fastnorm)
+add_test(NAME plain_c COMMAND plain_c)
+
 # AVX-512's width on any CPU. These loops take the baseline set's name, so the linker finds them
 # before the library's.
-add_library(loops_16_lanes OBJECT ${src}/kernels/loops.cc)
+add_library(loops_16_lanes OBJECT ${src}/core/loops.cc)
 target_compile_definitions(loops_16_lanes PRIVATE FASTNORM_ISA=${baseline_isa}
                            FASTNORM_EMULATE_16_LANES)
 target_compile_options(loops_16_lanes PRIVATE -O1 -Wno-psabi)

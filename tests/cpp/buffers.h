@@ -12,7 +12,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/isa.h"
+#include "norm/table.h"
 
 namespace fastnorm::testing {
 

@@ -1,10 +1,10 @@
-#include "kernels/conv.h"
+#include "conv/conv.h"
 
 #include "buffers.h"
+#include "conv/depthwise.h"
+#include "conv/winograd.h"
+#include "core/thread_pool.h"
 #include "harness.h"
-#include "kernels/depthwise.h"
-#include "kernels/thread_pool.h"
-#include "kernels/winograd.h"
 
 namespace fastnorm::testing {
 namespace {

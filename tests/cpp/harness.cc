@@ -8,8 +8,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/isa.h"
-#include "kernels/thread_pool.h"
+#include "core/isa.h"
+#include "core/thread_pool.h"
 
 namespace fastnorm::testing {
 namespace {

@@ -1,6 +1,8 @@
-#include "kernels/isa.h"
+#include "core/isa.h"
 
 #include "harness.h"
+#include "norm/table.h"
+#include "update/table.h"
 
 namespace fastnorm::testing {
 namespace {
@@ -14,8 +16,8 @@ TEST(every_supported_set_can_be_selected_and_no_other) {
 }
 
 ISA_TEST(unknown_names_have_no_kernels) {
-  CHECK(active_isa().norm("softmax", DType::kFloat32) == nullptr);
-  CHECK(active_isa().rule("adafactor") == nullptr);
+  CHECK(active_isa().norm.find("softmax", DType::kFloat32) == nullptr);
+  CHECK(active_isa().update.find("adafactor") == nullptr);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 #include "buffers.h"
 #include "harness.h"
-#include "kernels/norm.h"
+#include "norm/norm.h"
 
 namespace fastnorm::testing {
 
@@ -142,7 +142,7 @@ struct NormCase {
   }
 
   // `over_dy` is the result that shares its buffer with dy, if any.
-  Gradients backward(bool batch_statistics, Tensor Gradients::*over_dy = nullptr) {
+  Gradients backward(bool batch_statistics, Tensor Gradients::* over_dy = nullptr) {
     const Tensor blank(format, extent.size());
     Gradients out{blank, blank, Floats(extent.channels, kNan), Floats(extent.channels, kNan)};
     Tensor y = shortcut == Shortcut::kOutput ? forward() : Tensor(format, 0);

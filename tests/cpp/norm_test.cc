@@ -1,7 +1,7 @@
 // Bounds are a few float ulps of the terms that make up a result, plus its format's rounding.
 #include <thread>
 
-#include "kernels/thread_pool.h"
+#include "core/thread_pool.h"
 #include "norm_case.h"
 
 namespace fastnorm::testing {
@@ -164,7 +164,7 @@ ISA_TEST(results_may_overwrite_operands) {
           CHECK(test.backward(batch_statistics, &Gradients::dresidual) == apart);
         }
         const Tensor y = test.forward();
-        for (Tensor NormCase::*operand : {&NormCase::x, &NormCase::residual}) {
+        for (Tensor NormCase::* operand : {&NormCase::x, &NormCase::residual}) {
           NormCase copy = test;
           normalize(copy.norm(), (copy.*operand).data());
           CHECK(copy.*operand == y);

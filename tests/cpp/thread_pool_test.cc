@@ -1,4 +1,4 @@
-#include "kernels/thread_pool.h"
+#include "core/thread_pool.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -24,8 +24,7 @@ bool runs_each_task_once(int64_t count) {
 }
 
 // Whether `count` tasks ever run at the same time. Each then calls `then`.
-bool tasks_meet(
-    int count, const std::function<void()>& then = [] {}) {
+bool tasks_meet(int count, const std::function<void()>& then = [] {}) {
   std::atomic<int> arrived{0};
   std::atomic<bool> met{true};
   const auto give_up = std::chrono::steady_clock::now() + std::chrono::seconds(30);

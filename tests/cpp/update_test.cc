@@ -1,11 +1,11 @@
-#include "kernels/update.h"
+#include "update/update.h"
 
 #include <array>
 #include <numeric>
 
 #include "buffers.h"
+#include "core/thread_pool.h"
 #include "harness.h"
-#include "kernels/thread_pool.h"
 #include "update_reference.h"
 
 namespace fastnorm::testing {
@@ -159,7 +159,7 @@ void check(const Rule& rule, const Update& update, const Sizes& sizes) {
 
 ISA_TEST(every_rule_with_every_pass_and_tail_length) {
   for (const Rule& rule : kRules) {
-    const RuleKernels* kernels = active_isa().rule(rule.name);
+    const RuleKernels* kernels = active_isa().update.find(rule.name);
     CHECK(kernels && kernels->slots == rule.slots);
     CHECK(kernels->coefficients == static_cast<int>(rule.coefficients.size()));
     check(rule, plain(rule), every_tail());

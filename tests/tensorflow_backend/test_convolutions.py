@@ -10,7 +10,8 @@ from support import assert_close, forward_backward, normal
 from tf_support import give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.ops import library, native_conv
+from keras_fastnorm.backends.tensorflow import conv_native
+from keras_fastnorm.native import library
 
 X = normal((3, 8, 8, 3))
 
@@ -30,24 +31,33 @@ def test_random_depthwise_layers(seed):
 
     model, stock = twins(make, exact=True)
     assert_close(*(forward_backward(m, [x]) for m in (convert(model), stock)))
-    assert report(model).notes == ("1 depthwise convolutions: native",)
+    assert [row.route for row in report(model).layers] == ["native"] * len(model.layers)
 
 
 @pytest.mark.parametrize(
-    "options", [{"depth_multiplier": 2}, {"dilation_rate": 2}, {"dtype": "bfloat16"}]
+    ("options", "reason"),
+    [
+        ({}, ""),  # the other cases can tell our kernel from TensorFlow's
+        ({"depth_multiplier": 2}, "no kernel for a depth multiplier"),
+        ({"dilation_rate": 2}, "no kernel for dilation"),
+        ({"dtype": "bfloat16"}, "no kernel for bfloat16"),
+    ],
 )
-def test_other_depthwise_layers_run_tensorflows_kernel(options):
+def test_other_depthwise_layers_run_tensorflows_kernel(options, reason):
     model, stock = twins(
         lambda: keras.Sequential([keras.Input(X.shape[1:]), layers.DepthwiseConv2D(3, **options)])
     )
-    assert_close(*(forward_backward(m, [X]) for m in (convert(model), stock)), 0)
-    assert "1 depthwise convolutions: native" not in report(model).notes
+    passes = (forward_backward(m, [X]) for m in (convert(model), stock))
+    assert_close(*passes, 0 if reason else 1e-5)
+    ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec(X.shape))
+    assert (ops["DepthwiseConv2dNative"], len(native(ops))) == ((1, 0) if reason else (0, 3))
+    assert report(model).layers[0][1:] == ("stock" if reason else "native", (), reason)
 
 
 @pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
 def our_kernels(request, monkeypatch):
     """Both choices, whatever this CPU would get."""
-    monkeypatch.setattr(native_conv, "dense_obstacle", lambda *_: "" if request.param else "a test")
+    monkeypatch.setattr(conv_native, "dense_obstacle", lambda *_: "" if request.param else "a test")
     return request.param
 
 
@@ -65,8 +75,11 @@ def test_random_dense_layers(seed, our_kernels):
     model, stock = twins(make, exact=True)
     run = tf.function(gradients) if seed % 4 else gradients
     assert_close(*(run(m, tf.constant(x)) for m in (convert(model), stock)))
-    route = "native" if our_kernels else "framework (a test)"
-    assert report(model).notes == (f"1 convolutions: {route}",)
+    # Traced, TensorFlow's kernels still get their input made again.
+    other = ("framework" if seed % 4 else "stock", (), "a test")
+    assert report(model).layers[1][1:] == (
+        ("native", (), "only in training") if our_kernels else other
+    )
 
 
 @pytest.mark.parametrize("padding", ["same", "valid"])
@@ -98,7 +111,8 @@ def test_which_convolutions_take_our_kernels(isa, arguments, ours, monkeypatch):
     model = convert(keras.Sequential([keras.Input(X.shape[1:]), layers.Conv2D(*arguments)]))
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec(X.shape))
     assert (ops["FastNormConv"], ops["Conv2D"]) == (ours, not ours)
-    assert report(model).notes[0].startswith("1 convolutions: " + ["framework (", "native"][ours])
+    (row,) = report(model).layers
+    assert (row.route, "kernels are" in row.reason) == (["stock", "native"][ours], not ours)
 
 
 @pytest.mark.parametrize("traced", [False, True])

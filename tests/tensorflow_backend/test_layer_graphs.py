@@ -20,8 +20,9 @@ from support import (
 from tensorflow.python.framework import config
 from tf_support import give_exact_moments, native, per_replica, traced_ops, two_replicas
 
-from keras_fastnorm import FusedBatchNormalization, norm_call
-from keras_fastnorm.ops import tf_context
+from keras_fastnorm import FusedBatchNormalization
+from keras_fastnorm.backends.tensorflow import context as tf_context
+from keras_fastnorm.changes import ledger
 
 SHAPE = (4, 3, 2, 5)
 X, R = tf.constant(normal(SHAPE)), tf.constant(normal(SHAPE, 5))
@@ -102,7 +103,8 @@ def test_xla_gets_plain_ops_whatever_is_forced(route):
     pair = NormPair(SHAPE, "relu")
     assert_close(*both(pair, lambda *s: tf.function(step_of(*s), jit_compile=True)(X, R)))
     assert (
-        norm_call.last_route[pair.fused] == ("portable", "compiled by XLA") or route == "portable"
+        ledger.last_choice(pair.fused).route == ("portable", "compiled by XLA")
+        or route == "portable"
     )
 
 
@@ -230,7 +232,7 @@ def test_keras_own_steps_run_inference_on_the_fast_route():
     model = residual_network(fused=True)
     model.compile(loss=LOSS)
     for run in (model.predict_on_batch, lambda x: model.test_on_batch(x, images()[1])):
-        norm_call.last_route.clear()
+        ledger.undo(model.get_layer("stem"))
         run(images()[0])
         assert route_of(model.get_layer("stem")) == "native"
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))

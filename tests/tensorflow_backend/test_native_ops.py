@@ -12,13 +12,15 @@ import pytest
 import tensorflow as tf
 from support import NormPair, assert_close, forward_backward, normal, route_of, run_python
 
-from keras_fastnorm import norm_call, notices
-from keras_fastnorm.ops import library
-from keras_fastnorm.ops.native_conv import Dense, Depthwise
-from keras_fastnorm.ops.windows import Window
+from keras_fastnorm import notices
+from keras_fastnorm.backends.tensorflow import binding
+from keras_fastnorm.backends.tensorflow.conv_native import Dense, Depthwise
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.native import library
+from keras_fastnorm.ops.conv import Window
 
 LIBRARY = library.require()
-OPS = LIBRARY.ops
+OPS = binding.ops()
 ATTRIBUTES = {"epsilon": 1e-3, "activation": "relu", "parameter": 0, "batch_statistics": True}
 
 
@@ -161,7 +163,7 @@ def test_our_prototypes_match_the_installed_headers():
         #include "tensorflow/c/kernels_experimental.h"
         #include "tensorflow/c/ops.h"
         #define FASTNORM_HAVE_TF_HEADERS
-        #include "bindings/tf_api.h"
+        #include "bindings/tensorflow/tf_api.h"
         namespace tf = fastnorm::tf;
         static_assert(tf::kFloat == TF_FLOAT && tf::kHalf == TF_HALF);
         static_assert(tf::kBFloat16 == TF_BFLOAT16 && tf::kOk == TF_OK);
@@ -180,7 +182,9 @@ def test_threads_follow_tensorflows_setting():
     script = """
         import tensorflow as tf
         tf.config.threading.set_intra_op_parallelism_threads(1)
-        from keras_fastnorm.ops import library
+        from keras_fastnorm.native import library
+        from keras_fastnorm.backends.tensorflow import binding
+        binding.ops()
         print(library.require().threads)
     """
     assert run_python(script).strip() == "1"
@@ -195,7 +199,7 @@ def test_without_the_library_it_falls_back_and_says_so_once(monkeypatch):
         for _ in range(2):
             pair.check(normal((8, 4)))
     assert len(caught) == 1
-    assert norm_call.last_route[pair.fused] == ("framework", "the compiled library is missing")
+    assert ledger.last_choice(pair.fused).route == ("framework", "the compiled library is missing")
     monkeypatch.setenv("KERAS_FASTNORM_ROUTE", "native")
     with pytest.raises(RuntimeError, match="compiled library is missing"):
         pair.call_fused(normal((8, 4)))

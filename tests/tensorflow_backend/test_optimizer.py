@@ -10,7 +10,7 @@ from support import assert_close, normal
 from tf_support import traced_ops
 
 from keras_fastnorm import FusedOptimizer, optimizers
-from keras_fastnorm.ops import library
+from keras_fastnorm.native import library
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -10,6 +10,7 @@ from optimizer_table import state_of
 from support import LOSS, assert_close, images, run_python
 
 from keras_fastnorm import FusedOptimizer, optimizers
+from keras_fastnorm.changes import ledger
 
 X, Y = images(16, size=2)
 
@@ -70,7 +71,7 @@ def test_wrapping_in_mid_training(route):
     fit(stock), fit(model)
     model.compile(FusedOptimizer(model.optimizer), LOSS)
     assert_close(fit(model), fit(stock))
-    assert optimizers._last_route[model.optimizer].name == route
+    assert ledger.last_choice(model.optimizer).route.name == route
 
 
 def save(model, folder):

@@ -11,7 +11,7 @@ from tf_support import count_ops, per_replica, two_replicas
 from workers import run_workers
 
 from keras_fastnorm import FusedOptimizer, optimizers
-from keras_fastnorm.ops import all_reduce
+from keras_fastnorm.backends.tensorflow import all_reduce
 
 
 class Replicated:

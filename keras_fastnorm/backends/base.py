@@ -1,0 +1,86 @@
+"""What a backend provides. The defaults need nothing but `keras.ops`."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from keras_fastnorm.ops import norm_reference, update
+from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.norm import NormKernel
+from keras_fastnorm.ops.update import UpdateKernel
+
+NO_OTHER = f"the {keras.backend.backend()} backend"
+
+# Libraries below the backend's allocator report exhaustion under a general error type.
+_SIGNS = (
+    *("resource_exhausted", "out of memory", "alloc_failed", "can't allocate memory"),
+    "dst tensor is not initialized",
+)
+
+
+class Devices:
+    exhaustion: tuple[type[Exception], ...] = (MemoryError,)
+    general_error: type[Exception] = RuntimeError
+
+    def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The name and compute capability of each GPU that the backend may use."""
+        return []
+
+    def uses_cpu_bfloat16(self) -> bool:
+        """Whether it would use a CPU's bfloat16 instructions."""
+        return False
+
+    def onednn_is_on(self) -> bool | None:
+        """None where the user has no say in it."""
+        return None
+
+    def on_gpu(self, model: keras.Model) -> bool:
+        """Whether the model trains in a memory of its own, which can run out without harm."""
+        return False
+
+    def is_exhaustion(self, error: Exception) -> bool:
+        hinted = any(sign in str(error).lower() for sign in _SIGNS)
+        general = isinstance(error, self.general_error)
+        return isinstance(error, self.exhaustion) or (general and hinted)
+
+    def peak_during(self, work: Callable[[], object]) -> float:
+        """The most MiB allocated on any one GPU while `work` runs."""
+        raise NotImplementedError(f"Can't measure a GPU's memory on {NO_OTHER}.")
+
+    def release(self) -> None:
+        """Hands back cached blocks, which were cut for another batch size."""
+
+    def same_random_state(self) -> contextlib.AbstractContextManager[Any]:
+        """Puts the framework's own generators back at the end."""
+        return contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Backend:
+    # The tables for `select`. Those of norms and updates end on a kernel that takes everything.
+    norms: tuple[NormKernel, ...] = (
+        NormKernel("portable", norm_reference.forward, plain=True, note=NO_OTHER),
+    )
+    convolutions: tuple[Kernel, ...] = ()
+    updates: tuple[UpdateKernel, ...] = (
+        UpdateKernel("portable", update.reference, plain=True, note=NO_OTHER),
+    )
+    # (gradients, Keras' own check). A backend that has this may also take whole steps.
+    all_finite: Callable[..., Any] | None = None
+    # Why the native kernels didn't load. None if it has no binding of them.
+    native_problem: Callable[[], str] | None = None
+
+    # For work on a tensor, called for training or not.
+    context: Callable[[Any, bool], Context] = lambda tensor, training: Context()
+    # Whether a tensor is part of the graph being traced, which prunes what goes unused.
+    is_traced: Callable[[Any], bool] = lambda tensor: False
+    # Whether a compiler is reading our Python code, which must then keep no state.
+    is_compiling: Callable[[], bool] = lambda: False
+    # Whether the framework runs a user's code around a layer's call.
+    is_hooked: Callable[[Any], bool] = lambda layer: False
+    compiler: str = "XLA"  # what `jit_compile` turns on
+    keeps_traces: bool = False  # whether a traced step ignores later changes to `trainable`
+    devices: Devices = field(default_factory=Devices)

@@ -1,0 +1,25 @@
+"""JAX's devices and their memory."""
+
+from collections.abc import Callable
+
+import jax
+import keras
+
+from keras_fastnorm.backends.base import Devices
+
+
+class JaxDevices(Devices):
+    def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
+        devices = [device for device in jax.local_devices() if device.platform == "gpu"]
+        versions = (str(getattr(d, "compute_capability", "")).split(".") for d in devices)
+        numbers = [tuple(int(part) for part in parts if part.isdigit()) for parts in versions]
+        return [(d.device_kind, number) for d, number in zip(devices, numbers, strict=True)]
+
+    def on_gpu(self, model: keras.Model) -> bool:
+        return bool(jax.default_backend() != "cpu")
+
+    def peak_during(self, work: Callable[[], object]) -> float:
+        """JAX can't reset its mark, so this is the most so far."""
+        work()
+        peaks = (device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
+        return float(max(peaks) / 2**20)

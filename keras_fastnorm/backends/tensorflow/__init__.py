@@ -1,0 +1,16 @@
+"""TensorFlow: our kernels on a CPU, and cuDNN's on a GPU."""
+
+from keras_fastnorm.backends.base import Backend
+from keras_fastnorm.backends.tensorflow import binding, context, devices, tables
+
+BACKEND = Backend(
+    norms=tables.NORMS,
+    convolutions=tables.CONVOLUTIONS,
+    updates=tables.UPDATES,
+    all_finite=tables.all_finite,
+    native_problem=binding.problem,
+    context=context.context,
+    is_traced=context.in_this_trace,
+    keeps_traces=True,
+    devices=devices.TensorFlowDevices(),
+)

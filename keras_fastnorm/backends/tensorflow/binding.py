@@ -1,0 +1,67 @@
+"""Loads the ops through which TensorFlow reaches the C interface, when they are first needed."""
+
+import ctypes
+import functools
+import os
+import threading
+from pathlib import Path
+from types import ModuleType
+
+import tensorflow as tf
+
+from keras_fastnorm import notices
+from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.native import library
+
+_UNSAVEABLE = (
+    "It was traced for training, so it holds ops of keras_fastnorm, and the file would not load "
+    "without them. Save the tf.function itself in place of its concrete function, or trace it "
+    "with KERAS_FASTNORM_ROUTE=portable."
+)
+_lock = threading.Lock()  # replicas are traced on threads of their own
+
+
+def problem() -> str:
+    """Why there are no native ops, or an empty string."""
+    found = _load()
+    if not isinstance(found, str):
+        return ""
+    notices.warn_once(
+        f"keras_fastnorm is using TensorFlow's slower ops, because {found}. "
+        "Install it again with a C++17 compiler on the PATH."
+    )
+    return found
+
+
+def ops() -> ModuleType:
+    """Ask for it wherever one is emitted, since that keeps the trace out of files."""
+    found = _load()
+    if isinstance(found, str):
+        raise RuntimeError(f"The native route is not available: {found}.")
+    if not tf.executing_eagerly():
+        compat.forbid_saving(_UNSAVEABLE)
+    return found
+
+
+def _load() -> ModuleType | str:
+    with _lock:
+        core = library.load()
+        return core if isinstance(core, str) else _open(core)
+
+
+@functools.cache
+def _open(core: library.Library) -> ModuleType | str:
+    try:
+        # Our library names no TensorFlow library, so the C API must be in the global scope.
+        for framework in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*2*"):
+            ctypes.CDLL(str(framework), mode=ctypes.RTLD_GLOBAL)
+        loaded: ModuleType = tf.load_op_library(str(core.path.with_stem("libfastnorm_tensorflow")))
+    except (OSError, AttributeError, tf.errors.OpError) as error:
+        return f"the compiled library did not load ({error})"
+    # No more threads than TensorFlow gives one op.
+    exported = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    asked = tf.config.threading.get_intra_op_parallelism_threads()
+    asked = asked or (int(exported) if exported.isdigit() else 0)
+    if asked > 0:
+        core.set_threads(min(asked, core.threads))
+    return loaded

@@ -1,0 +1,108 @@
+"""Private names of TensorFlow, and of Keras' trainer for it. Checked on 2.18 to 2.22."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import values
+from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.framework import config
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
+
+_PLAIN_VARIABLES = (
+    resource_variable_ops.ResourceVariable,
+    resource_variable_ops.UninitializedVariable,  # one made while tracing
+)
+
+_EXPORTERS = ("keras.src.export", "tensorflow.lite", "tensorflow.python.saved_model", "tf2onnx")
+
+
+def converter() -> str:
+    """Who will rewrite the trace. Only the call stack tells: exporters trace before they save."""
+    modules = set()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        modules.add(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    if save_context.in_save_context() or any(name.startswith(_EXPORTERS) for name in modules):
+        return "traced for export"
+    vectorized = any(name.startswith("tensorflow.python.ops.parallel_for") for name in modules)
+    return "inside tf.vectorized_map" if vectorized else ""
+
+
+def _graphs() -> Iterator[Any]:
+    """The function being traced, and then those around it."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "building_function", False):
+        yield graph
+        graph = graph.outer_graph
+
+
+def in_keras_step() -> bool:
+    """Whether the function being traced is Keras' own, whose traces no user gets hold of."""
+    functions = (g for g in _graphs() if not getattr(g, "is_control_flow_graph", False))
+    return str(getattr(next(functions, None), "name", "")).startswith("one_step_on_data")
+
+
+def forbid_saving(message: str) -> None:
+    """Makes `tf.saved_model.save` raise an error if it meets the present trace."""
+    for graph in _graphs():
+        graph.mark_as_unsaveable(message)
+
+
+def in_xla_context() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def local_variable(variable: Any) -> tf.Variable | None:
+    """The plain variable that holds this replica's copy, if there is one."""
+    if isinstance(variable, _PLAIN_VARIABLES):
+        return variable
+    if isinstance(variable, values.DistributedVariable) and _is_mirrored(variable):
+        in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        return variable._get() if in_replica else None
+    return None
+
+
+def _is_mirrored(variable: tf.Variable) -> bool:
+    return bool(variable.synchronization != tf.VariableSynchronization.ON_READ)
+
+
+def with_gradient(
+    function: Callable[..., tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    gradient: Callable[[tf.Tensor], Sequence[tf.Tensor]],
+) -> tf.Tensor:
+    """Like `tf.custom_gradient` for tapes, but adds no node for Grappler's patterns to trip on."""
+    with record.stop_recording():
+        output = function(*inputs)
+    record.record_operation("FastNormCustom", [output], list(inputs), gradient)
+    return output
+
+
+def tape_is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a derivative may be wanted through it. A graph prunes the ones that aren't."""
+    if not tf.executing_eagerly() or record.should_record_backprop([tensor]):
+        return True
+    return bool(forwardprop_util.pack_tangents([tensor])[1])
+
+
+def skipped_inputs(op: Any) -> Sequence[int]:
+    """The inputs of an op whose gradients an eager tape will throw away."""
+    return getattr(op, "skip_input_indices", None) or ()
+
+
+def op_determinism() -> bool:
+    return bool(config.is_op_determinism_enabled())
+
+
+def onednn_is_on() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())

@@ -1,0 +1,39 @@
+"""TensorFlow's devices and their memory."""
+
+import os
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from keras_fastnorm.backends.base import Devices
+from keras_fastnorm.backends.tensorflow import compat
+
+
+class TensorFlowDevices(Devices):
+    exhaustion = (MemoryError, tf.errors.ResourceExhaustedError)
+    general_error = tf.errors.OpError
+
+    def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
+        # Neither call initializes the devices, so the user can still configure them.
+        cards = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
+        return [
+            (d.get("device_name", "GPU"), tuple(d.get("compute_capability") or ())) for d in cards
+        ]
+
+    def uses_cpu_bfloat16(self) -> bool:
+        # Only through oneDNN, which is on by default where those instructions are.
+        return os.environ.get("TF_ENABLE_ONEDNN_OPTS", "1").lower() not in ("0", "false")
+
+    def onednn_is_on(self) -> bool:
+        return compat.onednn_is_on()
+
+    def on_gpu(self, model: keras.Model) -> bool:
+        return any("GPU:" in variable.value.device for variable in model.weights)
+
+    def peak_during(self, work: Callable[[], object]) -> float:
+        names = [device.name for device in tf.config.list_logical_devices("GPU")]
+        for name in names:
+            tf.config.experimental.reset_memory_stats(name)
+        work()
+        return float(max(tf.config.experimental.get_memory_info(n)["peak"] for n in names) / 2**20)

@@ -1,0 +1,121 @@
+"""Sorts a step's variables into those that a fused update can take, and the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.compat import optimizer_api
+from keras_fastnorm.ops import update
+from keras_fastnorm.ops.kernels import Context
+from keras_fastnorm.ops.tensors import is_dense
+from keras_fastnorm.ops.update import Step
+
+# Under these, each replica may write to its own copy of a variable.
+_MIRRORING = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
+
+
+@dataclass
+class Batch:
+    optimizer: keras.Optimizer
+    gradients: list[Any] = field(default_factory=list)
+    variables: list[Any] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.variables)
+
+    def handles(self) -> list[tf.Tensor]:
+        return [_handle(variable) for variable in self.variables]
+
+    def slot_handles(self, names: Sequence[str]) -> list[list[tf.Tensor]]:
+        """For each kind of state, this replica's handles in the order of the variables."""
+        indices = [optimizer_api.index_of(self.optimizer, v) for v in self.variables]
+        return [
+            [_handle(slot) for slot in optimizer_api.slots(self.optimizer, name, indices)]
+            for name in names
+        ]
+
+
+def backing(variable: Any) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _handle(variable: Any) -> tf.Tensor:
+    return backing(variable).handle
+
+
+def is_plain_float32(variable: Any) -> bool:
+    local = compat.local_variable(backing(variable))
+    return local is not None and local.dtype == tf.float32
+
+
+def obstacle(step: Step, _: Context) -> str:
+    """Why none of a step can be fused, or an empty string."""
+    if reason := update.fused_obstacle(step):
+        return reason
+    if tf.distribute.has_strategy():
+        strategy = tf.distribute.get_strategy()
+        if not isinstance(strategy, _MIRRORING):
+            return type(strategy).__name__
+        if step.variables and tf.distribute.in_cross_replica_context():
+            return "called outside `strategy.run`"
+    accumulates = step.optimizer.gradient_accumulation_steps  # which makes gradients dense
+    pairs = zip(step.gradients, step.variables, strict=True)
+    some = any((accumulates or is_dense(g)) and is_plain_float32(v) for g, v in pairs)
+    return "" if some or not step.variables else "no dense gradient of a float32 variable"
+
+
+def share(step: Step, fused_update: Callable[[Batch, Any], object]) -> str:
+    """Updates what `fused_update` can take by it, and the rest by Keras' own code."""
+    fused, rest = split(step.optimizer, step.gradients, step.variables)
+    if fused:
+        fused_update(fused, step.rate)
+    return leave(rest, step.rate)
+
+
+def leave(rest: Batch, rate: Any) -> str:
+    """Has Keras update these, and gives a note that says so."""
+    if not rest:
+        return ""
+    update.reference(Step(rest.optimizer, rest.gradients, rest.variables, rate))
+    return f"Keras updates {len(rest.variables)} of the variables (sparse, or not float32)"
+
+
+def split(
+    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[Batch, Batch]:
+    """Dense gradients of float32 variables, and the rest.
+
+    Sparse gradients stay with Keras, whose rules treat repeated indices in ways of their own.
+    """
+    fused, rest = Batch(optimizer), Batch(optimizer)
+    seen: set[int] = set()
+    for gradient, variable in zip(gradients, variables, strict=True):
+        # A variable that is listed twice takes two steps, one after the other.
+        if (
+            not is_dense(gradient)
+            or id(backing(variable)) in seen
+            or not is_plain_float32(variable)
+        ):
+            batch = rest
+        else:
+            gradient = float32(gradient)
+            # Keras lets a gradient broadcast.
+            batch = fused if gradient.shape.is_compatible_with(variable.shape) else rest
+        seen.add(id(backing(variable)))
+        batch.gradients.append(gradient)
+        batch.variables.append(variable)
+    return fused, rest
+
+
+def float32(value: Any) -> tf.Tensor:
+    if not isinstance(value, tf.Tensor):
+        value = tf.convert_to_tensor(value, dtype_hint=tf.float32)
+    return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)

@@ -1,0 +1,85 @@
+"""An optimizer's update by TensorFlow's own kernels, for GPUs.
+
+Where a `ResourceApply*` op has Keras' formula it is used: one kernel per variable, with nothing
+to compile. The other rules run Keras' own code for all variables as one XLA program.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_fastnorm.backends.tensorflow import all_reduce, compat, update_batch
+from keras_fastnorm.backends.tensorflow.update_batch import Batch, float32
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.ops import update_rules
+from keras_fastnorm.ops.update import Step
+
+_RAW = tf.raw_ops
+# Each takes the optimizer and the rate, and gives the op, its slots' names and its scalars.
+_Plan = tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]
+
+
+def _momentum(o: Any, rate: tf.Tensor) -> _Plan:
+    scalars = {"lr": rate, "momentum": float32(o.momentum), "use_nesterov": bool(o.nesterov)}
+    return _RAW.ResourceApplyKerasMomentum, ("accum",), scalars
+
+
+def _adam(o: Any, rate: tf.Tensor) -> _Plan:
+    step, beta1, beta2 = float32(o.iterations + 1), float32(o.beta_1), float32(o.beta_2)
+    scalars = {"lr": rate, "beta1": beta1, "beta2": beta2, "epsilon": float32(o.epsilon)}
+    scalars |= {"beta1_power": beta1**step, "beta2_power": beta2**step}
+    if o.amsgrad:
+        return _RAW.ResourceApplyAdamWithAmsgrad, ("m", "v", "vhat"), scalars
+    return _RAW.ResourceApplyAdam, ("m", "v"), scalars
+
+
+def _descend(var: tf.Tensor, grad: tf.Tensor, lr: tf.Tensor) -> None:
+    _RAW.ResourceApplyGradientDescent(var=var, alpha=lr, delta=grad)
+
+
+_PLANS: dict[str, Callable[[Any, tf.Tensor], _Plan]] = {
+    "sgd": lambda _, rate: (_descend, (), {"lr": rate}),
+    "momentum": _momentum,
+    "nesterov": _momentum,
+    "adam": _adam,
+    "amsgrad": _adam,
+}
+
+
+def forward(step: Step) -> str:
+    return update_batch.share(step, _update)
+
+
+def _update(fused: Batch, rate: Any) -> None:
+    optimizer, rate = fused.optimizer, float32(rate)
+    gradients = all_reduce.sum_in_packs(fused.gradients, [v.shape for v in fused.variables])
+    rule = update_rules.rule_of(optimizer, rate)
+    if rule.kernel not in _PLANS:
+        _compiled_update(fused)(gradients, rate)
+        return
+    op, names, scalars = _PLANS[rule.kernel](optimizer, rate)
+    state = fused.slot_handles(rule.slots)
+    for gradient, handle, *slots in zip(gradients, fused.handles(), *state, strict=True):
+        op(var=handle, grad=gradient, **dict(zip(names, slots, strict=True)), **scalars)
+
+
+def _compiled_update(fused: Batch) -> Callable[..., None]:
+    optimizer = fused.optimizer
+    variables = [update_batch.backing(variable) for variable in fused.variables]
+
+    def run(gradients: list[tf.Tensor], rate: tf.Tensor) -> None:
+        for gradient, variable in zip(gradients, variables, strict=True):
+            optimizer.update_step(gradient, variable, rate)
+
+    if compat.op_determinism():  # under which Keras keeps XLA off too
+        return run
+    # A program is good for one replica's variables, and for the settings it was traced with.
+    local = tuple(id(compat.local_variable(variable)) for variable in variables)
+    settings = [(k, v) for k, v in vars(optimizer).items() if isinstance(v, float)]
+    programs = ledger.memory(optimizer).setdefault("programs", {})
+    if local in programs and programs[local][0] != settings:
+        return run  # compiling again for each new value would cost more than it saves
+    if local not in programs:
+        programs[local] = settings, tf.function(run, jit_compile=True, autograph=False)
+    return programs[local][1]

@@ -1,0 +1,1 @@
+"""`find_batch_size`, and the measuring of memory behind it."""

@@ -1,0 +1,226 @@
+"""The largest batch that trains within memory."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.batch_size import memory, size_search, trial
+from keras_fastnorm.compat import graph_api, trainer_api
+
+# The second step meets what the first left behind, as every later one does.
+_STEPS = 2
+# The host holds a batch, its tensor, and the next ones that `fit` fetches ahead.
+_HOST_COPIES = 4
+
+
+def find_batch_size(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    memory_limit_mb: float | None = None,
+    max_batch_size: int | None = None,
+) -> int:
+    """Returns the largest batch size that trains within memory, less a margin.
+
+    It takes real training steps and undoes them: weights, statistics, optimizer state, metrics
+    and seeds are as before, also after an error. On a GPU it grows the batch until the memory is
+    exhausted. On a CPU that would kill the process, so it measures each size and predicts the
+    next. Convert the model and set its precision first, since both change what fits.
+
+    Args:
+        model: A compiled model. Under a `tf.distribute` strategy the answer is the global size.
+        x: A few samples, as an array or nested arrays. They are repeated to fill a batch.
+        y: Their targets, if the model needs any.
+        memory_limit_mb: The most MiB to use: the whole process's resident memory on a CPU, or
+            each device's memory on a GPU. The free memory and the cgroup's limit always apply.
+        max_batch_size: The largest answer wanted.
+
+    Raises:
+        MemoryError: If one sample doesn't fit.
+
+    Example:
+        >>> batch_size = find_batch_size(model, images[:4], labels[:4], max_batch_size=1024)
+    """
+    _check_model(model)
+    _check_positive("memory_limit_mb", memory_limit_mb, numbers.Real, "number")
+    _check_positive("max_batch_size", max_batch_size, numbers.Integral, "integer")
+    samples = _as_arrays(x, y)
+    replicas = _replicas(model)
+
+    sample_mb = sum(array[:1].nbytes for array in _leaves(samples)) / memory.MB
+    cap = min(memory.available_mb() / max(_HOST_COPIES * sample_mb, 1e-6), 2**30)
+    cap = max(1, int(min(cap, (max_batch_size or math.inf) / replicas)))
+    try:
+        with trial.undone(model, _batch(samples, 1)) as restore:
+            size = _search(model, samples, restore, memory_limit_mb or math.inf, cap)
+    finally:
+        memory.release()
+        BACKEND.devices.release()
+    return int(min(size * replicas, max_batch_size or math.inf))
+
+
+def _search(
+    model: keras.Model, samples: Any, restore: Callable[[], None], limit: float, cap: int
+) -> int:
+    """The size for one replica: `train_on_batch` gives each the whole batch."""
+    on_gpu = BACKEND.devices.on_gpu(model)
+    meter = BACKEND.devices.peak_during if on_gpu else memory.peak_during
+    failure = ""
+
+    def fits(size: int) -> bool:
+        nonlocal failure
+        try:
+            batch = _batch(samples, size)
+            for _ in range(_STEPS):
+                model.train_on_batch(*batch)
+            return True
+        except Exception as error:
+            if not BACKEND.devices.is_exhaustion(error):
+                raise
+            failure = type(error).__name__
+        finally:
+            # A second size would make TensorFlow trace for any size. That is not the graph that
+            # `fit` runs, and it can take less memory.
+            model.train_function = None
+        # Only here has the traceback let go of the step's tensors.
+        memory.release()
+        BACKEND.devices.release()
+        restore()
+        return False
+
+    def peak_at(size: int) -> float:
+        memory.release()
+        outcome: list[bool] = []
+        peak = meter(lambda: outcome.append(fits(size)))
+        return peak if outcome[0] else math.inf
+
+    if on_gpu and math.isinf(limit):
+        if not fits(1):
+            raise _too_large(f"the GPU ran out of memory ({failure})")
+        return size_search.by_failing(fits, cap)
+
+    idle, fatal = 0.0, math.inf
+    if not on_gpu:
+        memory.release()
+        idle = memory.resident_mb()
+        fatal = idle + memory.available_mb()
+        limit = min(limit, fatal)
+        if math.isinf(limit):
+            raise ValueError(
+                "Expected `memory_limit_mb`, since this system doesn't tell its free memory. "
+                "Received: memory_limit_mb=None"
+            )
+        if (least := idle + _least_step_mb(model)) > limit:
+            raise _too_large(f"a step needs at least {least:.0f} MiB, of {limit:.0f} MiB allowed")
+    base = peak_at(1)
+    if math.isinf(base):
+        raise _too_large(f"memory ran out ({failure})")
+    if base > limit:
+        raise _too_large(f"a step took {base:.0f} MiB, of {limit:.0f} MiB allowed")
+    return size_search.by_measuring(peak_at, cap, base=base, limit=limit, idle=idle, fatal=fatal)
+
+
+def _too_large(cause: str) -> MemoryError:
+    return MemoryError(
+        f"Not even one sample fits: {cause}. Allow more memory, or use a smaller model, smaller "
+        "inputs or mixed precision."
+    )
+
+
+def _least_step_mb(model: keras.Model) -> float:
+    """What a step on one sample can't do without, known before that step might kill us."""
+    gradients = sum(map(_size_mb, model.trainable_weights))
+    return max(gradients, _kept_for_backward_mb(model))
+
+
+def _kept_for_backward_mb(model: keras.Layer) -> float:
+    graph = graph_api.graph_of(model)
+    nested, kept = 0.0, {}
+    for node in [] if graph is None else graph_api.nodes_of(graph):
+        layer = node.operation
+        if trainer_api.recomputes(layer) or not getattr(layer, "trainable_weights", None):
+            continue
+        if isinstance(layer, keras.Model):
+            nested += _kept_for_backward_mb(layer)
+        else:
+            kept.update({id(tensor): _size_mb(tensor) for tensor in node.input_tensors})
+    return nested + sum(kept.values())
+
+
+def _size_mb(tensor: Any) -> float:
+    """Takes an unknown dimension as 1, and a type with no width in its name as one byte."""
+    dtype = keras.backend.standardize_dtype(tensor.dtype)
+    width = next((bits // 8 for bits in (64, 32, 16) if dtype.endswith(str(bits))), 1)
+    return float(math.prod(n or 1 for n in tensor.shape) * width / memory.MB)
+
+
+def _batch(samples: Any, size: int) -> Any:
+    return keras.tree.map_structure(
+        lambda array: None if array is None else array[np.arange(size) % len(array)], samples
+    )
+
+
+def _leaves(samples: Any) -> list[np.ndarray]:
+    return [array for array in keras.tree.flatten(samples) if array is not None]
+
+
+def _as_arrays(x: Any, y: Any) -> Any:
+    def convert(value: Any) -> np.ndarray | None:
+        if value is None:
+            return None
+        if not hasattr(value, "__array__") or not getattr(value, "shape", ()):
+            raise TypeError(
+                "Expected `x` and `y` to be arrays with one row per sample, or lists or dicts of "
+                f"such arrays. Received: {type(value).__name__}"
+            )
+        tensor = keras.ops.is_tensor(value)
+        array = keras.ops.convert_to_numpy(value) if tensor else np.asarray(value)
+        # As `fit` does.
+        return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
+
+    samples = keras.tree.map_structure(convert, (x, y))
+    counts = [len(array) for array in _leaves(samples)]
+    if not _leaves(samples[0]) or len(set(counts)) != 1 or not counts[0]:
+        raise ValueError(
+            "Expected at least one sample in `x`, and as many in each array of `x` and `y`. "
+            f"Received: arrays of {counts} samples"
+        )
+    return samples
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a `keras.Model`. Received: {type(model).__name__}")
+    if not model.compiled:
+        raise ValueError(
+            "Expected a compiled model, since the optimizer and the loss take memory too. "
+            f"Received: {model.name!r}, on which `compile` has not been called"
+        )
+
+
+def _check_positive(name: str, value: Any, kind: type, noun: str) -> None:
+    message = f"Expected `{name}` to be a positive {noun} or None. Received: {name}={value!r}"
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(message)
+    if not value > 0:  # type: ignore[operator]
+        raise ValueError(message)
+
+
+def _replicas(model: keras.Model) -> int:
+    strategy = getattr(model, "distribute_strategy", None)
+    if strategy is None:
+        return 1
+    if trainer_api.spans_workers(strategy):
+        raise ValueError(
+            "Expected a model on one machine: workers that tried different sizes would wait for "
+            "each other forever. Find the size with one worker's devices, and multiply it by the "
+            f"number of workers. Received: a model under {type(strategy).__name__}"
+        )
+    return int(strategy.num_replicas_in_sync)

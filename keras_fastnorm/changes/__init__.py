@@ -1,0 +1,1 @@
+"""What we change on a user's objects, and the way back."""

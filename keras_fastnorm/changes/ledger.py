@@ -1,0 +1,162 @@
+"""One record for each object that we changed: its patches, how to undo them, its last choice.
+
+Methods are replaced on one object, never on its class, so that it still saves as it did. The
+record lies in the object's `vars`, where Keras neither tracks nor saves it, and dies with it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from keras_fastnorm.compat import keras_api
+from keras_fastnorm.ops.kernels import Route
+
+_RECORD = "_keras_fastnorm"
+
+
+class Choice(NamedTuple):
+    """How a layer or an optimizer ran."""
+
+    route: Route
+    fused_with: tuple[str, ...] = ()
+    merged: tuple[Any, ...] = ()  # the layers and ops that ran inside its kernel
+    stop: Any = None  # why no more did: a `patterns.Stop`
+
+
+class _Change(NamedTuple):
+    undo: Callable[[], object]
+    lasting: bool  # the user asked for it by name, so `revert` leaves it
+    patch: Any = None
+
+
+@dataclass
+class _Record:
+    changes: dict[str, _Change] = field(default_factory=dict)
+    memory: dict[str, Any] = field(default_factory=dict)
+    choice: Choice | None = None
+
+
+_EMPTY = _Record()
+
+
+def _peek(owner: object) -> _Record:
+    record: _Record = vars(owner).get(_RECORD, _EMPTY)
+    return record
+
+
+def _record(owner: object) -> _Record:
+    record: _Record = vars(owner).get(_RECORD) or vars(owner).setdefault(_RECORD, _Record())
+    return record
+
+
+def note_change(owner: object, key: str, undo: Callable[[], object], lasting: bool = False) -> None:
+    _record(owner).changes[key] = _Change(undo, lasting)
+
+
+def is_changed(owner: object, key: str) -> bool:
+    """For a patch, the key is the method's name."""
+    return key in _peek(owner).changes
+
+
+def is_lasting(owner: object, key: str) -> bool:
+    return _peek(owner).changes[key].lasting
+
+
+def undo(owner: object) -> bool:
+    """Undoes an object's changes, the latest first. Returns whether there were any."""
+    changes = _peek(owner).changes
+    keys = [key for key in reversed(changes) if not changes[key].lasting]
+    for key in keys:
+        changes.pop(key).undo()
+    if not changes:
+        vars(owner).pop(_RECORD, None)
+    return bool(keys)
+
+
+def note_choice(owner: object, choice: Choice) -> None:
+    _record(owner).choice = choice
+
+
+def last_choice(owner: object) -> Choice | None:
+    return _peek(owner).choice
+
+
+def memory(owner: object) -> dict[str, Any]:
+    """What we worked out for an object, kept until its changes are undone."""
+    return _record(owner).memory
+
+
+def patch(owner: object, name: str, function: Callable[..., Any], lasting: bool = False) -> bool:
+    """Replaces a method, unless we or someone else already have. Returns whether it did."""
+    if name in vars(owner) or is_changed(owner, name):
+        return False
+    in_force = True
+
+    @keras_api.no_autograph
+    @functools.wraps(getattr(owner, name), updated=())
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return (function if in_force else stock(owner, name))(*args, **kwargs)
+
+    def remove() -> None:
+        # Under someone's wrapper it can't be taken out, so there it goes quiet.
+        nonlocal in_force
+        in_force = False
+        if vars(owner).get(name) is method:
+            del vars(owner)[name]
+
+    vars(owner)[name] = method
+    _record(owner).changes[name] = _Change(remove, lasting, method)
+    return True
+
+
+def is_foreign(owner: object, name: str) -> bool:
+    """Whether someone else has replaced or wrapped this method on the object."""
+    if name not in vars(owner):
+        return False
+    change = _peek(owner).changes.get(name)
+    return change is None or vars(owner)[name] is not change.patch
+
+
+def stock(owner: object, name: str) -> Any:
+    """The class's method, whatever the object has in its place."""
+    return getattr(type(owner), name).__get__(owner)
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method for a while, whoever else has replaced it."""
+    own = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = keras_api.no_autograph(function)
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(own)
+
+
+def before_each_call(layer: Any, key: str, action: Callable[[], None]) -> None:
+    """Runs `action` in each call of a layer, once it is built. A key holds one action."""
+    actions = memory(layer).setdefault("actions", {})
+
+    def build(*args: Any, **kwargs: Any) -> None:
+        stock(layer, keras_api.BUILD_IF_NEEDED)(*args, **kwargs)
+        for waiting in list(actions.values()):
+            waiting()
+
+    patch(layer, keras_api.BUILD_IF_NEEDED, build)
+    actions[key] = action
+
+
+def when_built(layer: Any, key: str, action: Callable[[], object]) -> None:
+    """Runs `action` now, or else once, when the layer's first call has built it."""
+    if layer.built:
+        action()
+        return
+
+    def once() -> None:
+        del memory(layer)["actions"][key]
+        action()
+
+    before_each_call(layer, key, once)

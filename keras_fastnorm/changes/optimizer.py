@@ -1,0 +1,147 @@
+"""The hooks through which one optimizer's step reaches our kernels.
+
+Each asks in every step what it may do, since the user can change the optimizer at any time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+from keras.optimizers import LossScaleOptimizer
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import optimizer_api
+from keras_fastnorm.ops import kernels
+from keras_fastnorm.ops.kernels import Context, Route
+from keras_fastnorm.ops.update import LossScale, Step, UpdateKernel, overridden
+
+_FUSED = "fused"
+_Hooks = dict[str, Callable[..., Any]]
+
+
+def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
+    """Returns whether anything changed. `revert` leaves a lasting fusion."""
+    scales = isinstance(optimizer, LossScaleOptimizer)
+    changed = scales and fuse(optimizer.inner_optimizer, lasting)
+    if is_fused(optimizer):
+        return changed
+    ledger.note_change(optimizer, _FUSED, lambda: None, lasting)
+    hooks = {} if scales else _where_stock(optimizer, _update_hook(optimizer))
+    if BACKEND.all_finite is not None:
+        hooks |= _scaler_hooks(optimizer, BACKEND.all_finite) if scales else _step_hooks(optimizer)
+    for name, hook in hooks.items():
+        ledger.patch(optimizer, name, hook, lasting)
+    return True
+
+
+def is_fused(optimizer: keras.Optimizer) -> bool:
+    return ledger.is_changed(optimizer, _FUSED)
+
+
+def choose(step: Step, context: Context | None = None) -> tuple[UpdateKernel, Route]:
+    context = context or BACKEND.context(next(iter(step.variables), None), True)
+    kernel, route = kernels.select(BACKEND.updates, step, context)
+    assert kernel is not None, "each table ends on the reference"
+    return kernel, route
+
+
+def _note(optimizer: keras.Optimizer, route: Route) -> None:
+    if not BACKEND.is_compiling():
+        ledger.note_choice(optimizer, ledger.Choice(route))
+
+
+def _update_hook(optimizer: keras.Optimizer) -> _Hooks:
+    def update(gradients: Sequence[Any], variables: Sequence[Any], learning_rate: Any) -> None:
+        step = Step(optimizer, gradients, variables, learning_rate)
+        kernel, route = choose(step)
+        if kernel.whole_step:
+            route = route.noting("the passes around the update are Keras' own")
+        _note(optimizer, route.noting(kernel.forward(step)))
+
+    return {optimizer_api.UPDATE: update}
+
+
+class _Scaled:
+    """A gradient on its way through Keras' `apply`, which the kernel will unscale."""
+
+    def __init__(self, gradient: Any, scale: LossScale | None = None) -> None:
+        self.gradient, self.scale = gradient, scale
+
+    def __truediv__(self, factor: Any) -> "_Scaled":
+        gradient = self.gradient if self.scale is None else self.scale.unscale(self.gradient)
+        return _Scaled(gradient, LossScale(factor, lambda g: g / factor))
+
+
+def _may_defer(optimizer: keras.Optimizer) -> bool:
+    """Whether only Keras' `apply` and our hook would see a `_Scaled`."""
+    hooked = optimizer_api.WHOLE_STEP in vars(optimizer)
+    return hooked and not overridden(optimizer, ("apply", optimizer_api.WHOLE_STEP))
+
+
+def _defer(
+    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Any, scale: LossScale | None
+) -> list[Any]:
+    variables = optimizer_api.built_variables(optimizer) if variables is None else list(variables)
+    if len(variables) != len(gradients):
+        return list(gradients)  # Keras has an error for this
+    return [
+        g if g is None or optimizer_api.is_overwritten(optimizer, v) else _Scaled(g, scale)
+        for g, v in zip(gradients, variables, strict=True)
+    ]
+
+
+def _step_hooks(optimizer: keras.Optimizer) -> _Hooks:
+    def whole_step(gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        scale = None
+        if isinstance(gradients[0], _Scaled):
+            scale, gradients = gradients[0].scale, [scaled.gradient for scaled in gradients]
+        step = Step(optimizer, gradients, variables, loss_scale=scale)
+        kernel, route = choose(step)
+        if kernel.whole_step and not overridden(optimizer, optimizer_api.PASS_METHODS):
+            note = kernel.whole_step(step)
+            if note is not None:
+                return _note(optimizer, route.noting(note))
+        gradients = gradients if scale is None else [scale.unscale(g) for g in gradients]
+        ledger.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
+
+    def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if trainable_variables is not None:
+            trainable_variables = list(trainable_variables)
+        if optimizer.loss_scale_factor is not None and _may_defer(optimizer):
+            grads = _defer(optimizer, grads, trainable_variables, None)
+        ledger.stock(optimizer, "apply")(grads, trainable_variables)
+
+    def build(*args: Any, **kwargs: Any) -> None:
+        # `compile` may have put a loss scaler around us, which needs its hooks too.
+        if scaler := optimizer_api.scaler_building(optimizer):
+            fuse(scaler, ledger.is_lasting(optimizer, _FUSED))
+        ledger.stock(optimizer, "build")(*args, **kwargs)
+
+    hooks: _Hooks = {optimizer_api.WHOLE_STEP: whole_step, "apply": apply}
+    return _where_stock(optimizer, hooks) | {"build": build}
+
+
+def _scaler_hooks(scaler: LossScaleOptimizer, all_finite: Callable[..., Any]) -> _Hooks:
+    def finite_step(gradients: Sequence[Any], variables: Any) -> None:
+        inner = scaler.inner_optimizer
+        if not _may_defer(inner) or inner.loss_scale_factor is not None:
+            ledger.stock(scaler, optimizer_api.FINITE_STEP)(gradients, variables)
+            return
+        value = keras.ops.convert_to_tensor(scaler.dynamic_scale) + 0.0
+        scale = LossScale(value, lambda g: keras.ops.divide(g, value))
+        inner.apply(_defer(inner, gradients, variables, scale), variables)
+        grows = keras.ops.equal(scaler.step_counter, scaler.dynamic_growth_steps - 1)
+        scaler.step_counter.assign(keras.ops.where(grows, 0, scaler.step_counter + 1))
+        scaler.dynamic_scale.assign(keras.ops.where(grows, value * 2.0, value))
+
+    def check_finite(grads: Sequence[Any]) -> Any:
+        return all_finite(grads, ledger.stock(scaler, "check_finite"))
+
+    hooks: _Hooks = {optimizer_api.FINITE_STEP: finite_step, "check_finite": check_finite}
+    return _where_stock(scaler, hooks)
+
+
+def _where_stock(optimizer: keras.Optimizer, hooks: _Hooks) -> _Hooks:
+    """A subclass's own method may take other arguments, and return something."""
+    return {name: hook for name, hook in hooks.items() if not overridden(optimizer, [name])}

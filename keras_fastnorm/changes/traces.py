@@ -1,0 +1,41 @@
+"""Makes Keras trace a changed model's steps again, where that changes nothing else."""
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import keras_api, optimizer_api
+
+
+def forget(model: keras.Layer) -> None:
+    """For the model, and for every model in it."""
+    for each in _models(model):
+        each.test_function = each.predict_function = None
+        if _trains_other_weights(each):
+            ledger.memory(each)["kept step"] = each.train_function
+        else:
+            each.train_function = None
+
+
+def notes(model: keras.Layer) -> list[str]:
+    return [
+        f"{each.name} keeps the step that it traced while other weights were trainable; "
+        "compile it again for a faster one."
+        for each in _models(model)
+        if _trains_other_weights(each)
+        and ledger.memory(each).get("kept step") is each.train_function
+    ]
+
+
+def _models(model: keras.Layer) -> list[keras.Model]:
+    return [layer for layer in keras_api.all_layers(model) if isinstance(layer, keras.Model)]
+
+
+def _trains_other_weights(model: keras.Model) -> bool:
+    """A trace goes on training what was trainable when it was made. GANs rely on that."""
+    optimizer = optimizer_api.optimizer_of(model)
+    if not BACKEND.keeps_traces or optimizer is None or model.train_function is None:
+        return False
+    trained = {id(variable) for variable in optimizer_api.built_variables(optimizer)}
+    differs = trained != {id(variable) for variable in model.trainable_variables}
+    return bool(optimizer.built and differs and not model.run_eagerly)

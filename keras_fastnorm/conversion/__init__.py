@@ -1,1 +1,0 @@
-"""Changes what an existing model's layers run, and leaves the layers as they are."""

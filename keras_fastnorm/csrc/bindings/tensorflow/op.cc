@@ -1,0 +1,189 @@
+#include "bindings/tensorflow/op.h"
+
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+
+namespace fastnorm {
+namespace {
+
+// TensorFlow hands both handles over to this callback.
+void copy_tensor(TF_OpKernelContext*, TF_Tensor* source, TF_Tensor* destination) {
+  if (const size_t bytes = TF_TensorByteSize(source)) {
+    std::memcpy(TF_TensorData(destination), TF_TensorData(source), bytes);
+  }
+  TF_DeleteTensor(source);
+  TF_DeleteTensor(destination);
+}
+
+}  // namespace
+
+void reject(const std::string& message) { throw OpError{tf::kInvalidArgument, message}; }
+
+void check(int status, const fastnorm_error& error) {
+  if (status == FASTNORM_OK) return;
+  const int code = status == FASTNORM_INVALID_ARGUMENT ? tf::kInvalidArgument
+                   : status == FASTNORM_OUT_OF_MEMORY  ? tf::kResourceExhausted
+                                                       : tf::kInternal;
+  throw OpError{code, error.message};
+}
+
+void Status::check() const {
+  if (TF_GetCode(*this) != tf::kOk) throw OpError{TF_GetCode(*this), TF_Message(*this)};
+}
+
+Tensor::Tensor(TF_Tensor* handle) : fastnorm_tensor{}, handle_(handle, TF_DeleteTensor) {
+  if (!handle) return;
+  rank = TF_NumDims(handle);
+  sizes_.resize(rank);
+  for (int i = 0; i < rank; ++i) sizes_[i] = TF_Dim(handle, i);
+  shape = sizes_.data();  // a move leaves it in place
+  data = TF_TensorData(handle);
+  const int type = TF_TensorType(handle);
+  dtype = type == tf::kFloat      ? FASTNORM_FLOAT32
+          : type == tf::kHalf     ? FASTNORM_FLOAT16
+          : type == tf::kBFloat16 ? FASTNORM_BFLOAT16
+                                  : FASTNORM_OTHER_DTYPE;
+}
+
+int Attributes::integer(const char* name) const {
+  int32_t value = 0;
+  TF_OpKernelConstruction_GetAttrInt32(context_, name, &value, status_);
+  status_.check();
+  return value;
+}
+
+float Attributes::real(const char* name) const {
+  float value = 0;
+  TF_OpKernelConstruction_GetAttrFloat(context_, name, &value, status_);
+  status_.check();
+  return value;
+}
+
+bool Attributes::flag(const char* name) const {
+  unsigned char value = 0;
+  TF_OpKernelConstruction_GetAttrBool(context_, name, &value, status_);
+  status_.check();
+  return value;
+}
+
+std::string Attributes::text(const char* name) const {
+  int32_t list_size = 0, length = 0;
+  TF_OpKernelConstruction_GetAttrSize(context_, name, &list_size, &length, status_);
+  status_.check();
+  std::string value(length, '\0');
+  TF_OpKernelConstruction_GetAttrString(context_, name, value.data(), value.size(), status_);
+  status_.check();
+  return value;
+}
+
+Call::~Call() {
+  kept_.clear();  // or the next op to take a lock would copy its variable
+  if (locks_) TF_ReleaseVariableInputLockHolder(locks_);
+}
+
+const Tensor* Call::keep(Tensor tensor) {
+  kept_.push_back(std::make_unique<Tensor>(std::move(tensor)));
+  return kept_.back().get();
+}
+
+Tensor Call::peek(int index) const {
+  TF_Tensor* raw = nullptr;
+  TF_GetInput(context_, index, &raw, status_);
+  Tensor tensor(raw);
+  status_.check();
+  return tensor;
+}
+
+const Tensor* Call::input(int index) { return keep(peek(index)); }
+
+const Tensor* Call::optional_input(int index, const char* name) {
+  if (inputs() > index + 1) reject(std::string("Expected at most one `") + name + "`.");
+  return inputs() > index ? input(index) : nullptr;
+}
+
+// The interface takes these by value, so it can't check them.
+const Tensor* Call::scalar_input(int index, const char* name) {
+  const Tensor* tensor = input(index);
+  if (tensor->rank == 0) return tensor;
+  std::string sizes;
+  for (const int64_t size : tensor->sizes()) sizes += std::to_string(size) + ",";
+  reject(std::string("Expected `") + name + "` to be a scalar. Received shape: (" + sizes + ")");
+}
+
+// malloc maps a buffer this large afresh each time, and faulting it in page by page takes longer
+// than a kernel does.
+static void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr size_t kHugePage = 2 << 20, kAlwaysMapped = 32 << 20;
+  if (bytes < kAlwaysMapped) return;
+  const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+const Tensor* Call::output(int index, const Shape& shape, const std::vector<int>& reusable) {
+  int forwarded = -1;
+  Tensor tensor(TF_ForwardInputOrAllocateOutput(
+      context_, reusable.data(), static_cast<int>(reusable.size()), index, shape.data(),
+      static_cast<int>(shape.size()), &forwarded, status_));
+  status_.check();
+  if (forwarded < 0) ask_for_huge_pages(tensor.data, tensor.bytes());
+  return keep(std::move(tensor));
+}
+
+void Call::lock_variables(int count) {
+  std::vector<int> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  TF_MaybeLockVariableInputMutexesInOrder(context_, true, false, indices.data(), indices.size(),
+                                          copy_tensor, &locks_, status_);
+  status_.check();
+}
+
+const Tensor* Call::variable(int index) {
+  TF_Tensor* raw = nullptr;
+  TF_GetInputTensorFromVariable(context_, index, true, false, false, copy_tensor, &raw, status_);
+  Tensor tensor(raw);
+  status_.check();
+  const std::string name = "Input " + std::to_string(index);
+  // A failed lookup leaves the status alone.
+  if (!raw) throw OpError{tf::kFailedPrecondition, name + " is not a live variable."};
+  return keep(std::move(tensor));
+}
+
+void shape_like_input(TF_ShapeInferenceContext* context, int output, int input, TF_Status* status) {
+  TF_ShapeHandle* shape = TF_NewShapeHandle();
+  TF_ShapeInferenceContextGetInput(context, input, shape, status);
+  if (TF_GetCode(status) == tf::kOk) {
+    TF_ShapeInferenceContextSetOutput(context, output, shape, status);
+  }
+  TF_DeleteShapeHandle(shape);
+}
+
+void shape_scalar(TF_ShapeInferenceContext* context, TF_Status* status) {
+  TF_ShapeHandle* shape = TF_ShapeInferenceContextScalar(context);
+  TF_ShapeInferenceContextSetOutput(context, 0, shape, status);
+  TF_DeleteShapeHandle(shape);
+}
+
+void shape_none(TF_ShapeInferenceContext*, TF_Status*) {}
+
+void register_op(const OpDefinition& definition, TF_KernelBuilder* kernel) {
+  TF_OpDefinitionBuilder* op = TF_NewOpDefinitionBuilder(definition.name);
+  for (const char* spec : definition.inputs) TF_OpDefinitionBuilderAddInput(op, spec);
+  for (const char* spec : definition.outputs) TF_OpDefinitionBuilderAddOutput(op, spec);
+  for (const char* spec : definition.attributes) TF_OpDefinitionBuilderAddAttr(op, spec);
+  TF_OpDefinitionBuilderSetShapeInferenceFunction(op, definition.shapes);
+  Status status;
+  TF_RegisterOpDefinition(op, status);
+  if (TF_GetCode(status) == tf::kOk) TF_RegisterKernelBuilder(definition.name, kernel, status);
+  // This runs while the library loads, where nothing can catch an exception.
+  if (TF_GetCode(status) != tf::kOk) {
+    std::fprintf(stderr, "keras_fastnorm: can't register %s: %s\n", definition.name,
+                 TF_Message(status));
+  }
+}
+
+}  // namespace fastnorm

@@ -1,0 +1,117 @@
+// The optimizer's ops. Each takes all variables at once, as lists of inputs.
+#include "bindings/tensorflow/op.h"
+
+namespace fastnorm {
+namespace {
+
+// Reads an op's inputs in their order.
+class Reader {
+ public:
+  explicit Reader(Call& call) : call_(call) { tensors_.reserve(call.inputs()); }
+
+  fastnorm_tensors variables(int count) { return list(count, &Call::variable); }
+  fastnorm_tensors tensors(int count) { return list(count, &Call::input); }
+  template <class T>
+  T scalar(const char* name) {
+    return call_.scalar<T>(next_++, name);
+  }
+
+ private:
+  fastnorm_tensors list(int count, const Tensor* (Call::*get)(int)) {
+    const fastnorm_tensor* first = tensors_.data() + tensors_.size();
+    for (int i = 0; i < count; ++i) tensors_.push_back(*(call_.*get)(next_++));
+    return {first, count};
+  }
+
+  Call& call_;
+  std::vector<fastnorm_tensor> tensors_;  // never grows past its reserve, so lists stay valid
+  int next_ = 0;
+};
+
+struct UpdateOp {
+  int count, state_count, coefficient_count, accumulation_steps;
+  std::string rule, decays, clipping;
+
+  explicit UpdateOp(const Attributes& attributes)
+      : count(attributes.integer("N")),
+        state_count(attributes.integer("S")),
+        coefficient_count(attributes.integer("K")),
+        accumulation_steps(attributes.integer("accumulation_steps")),
+        rule(attributes.text("rule")),
+        decays(attributes.text("decays")),
+        clipping(attributes.text("clipping")) {}
+
+  void run(Call& call) const {
+    call.lock_variables(count + state_count);
+    Reader in(call);
+    const fastnorm_tensors variables = in.variables(count), state = in.variables(state_count),
+                           gradients = in.tensors(count);
+    std::vector<float> coefficients(coefficient_count);
+    for (float& coefficient : coefficients) coefficient = in.scalar<float>("coefficient");
+    // A braced list is evaluated in order, which is that of the inputs.
+    const fastnorm_step step{rule.c_str(),
+                             coefficients.data(),
+                             coefficient_count,
+                             in.scalar<float>("learning_rate"),
+                             in.scalar<float>("loss_scale"),
+                             in.scalar<float>("weight_decay"),
+                             decays.c_str(),
+                             clipping.c_str(),
+                             in.scalar<float>("clip"),
+                             in.scalar<float>("other_squares"),
+                             accumulation_steps,
+                             in.scalar<bool>("due")};
+    invoke(fastnorm_update, &step, variables, state, gradients,
+           static_cast<float*>(call.output(0, {})->data));
+  }
+};
+
+struct AverageOp {
+  int count;
+
+  explicit AverageOp(const Attributes& attributes) : count(attributes.integer("N")) {}
+
+  void run(Call& call) const {
+    call.lock_variables(2 * count);
+    Reader in(call);
+    const fastnorm_tensors variables = in.variables(count), averages = in.variables(count);
+    const float momentum = in.scalar<float>("momentum");
+    invoke(fastnorm_average, variables, averages, momentum, in.scalar<bool>("overwrite"));
+  }
+};
+
+struct AllFiniteOp {
+  explicit AllFiniteOp(const Attributes&) {}
+
+  void run(Call& call) const {
+    Reader in(call);
+    invoke(fastnorm_all_finite, in.tensors(call.inputs()),
+           static_cast<bool*>(call.output(0, {})->data));
+  }
+};
+
+const bool registered[] = {
+    register_op<UpdateOp>(
+        {"FastNormUpdate",
+         {"variables: N * resource", "state: S * resource", "gradients: N * float",
+          "coefficients: K * float", "learning_rate: float", "loss_scale: float",
+          "weight_decay: float", "clip: float", "other_squares: float", "due: bool"},
+         {"clip_factor: float"},
+         {"N: int >= 1", "S: int >= 0", "K: int >= 0", "rule: string", "decays: string",
+          "clipping: {'none', 'value', 'norm', 'global_norm'}", "accumulation_steps: int >= 1"},
+         shape_scalar}),
+    register_op<AverageOp>({"FastNormAverage",
+                            {"variables: N * resource", "averages: N * resource", "momentum: float",
+                             "overwrite: bool"},
+                            {},
+                            {"N: int >= 1"},
+                            shape_none}),
+    register_op<AllFiniteOp>({"FastNormAllFinite",
+                              {"gradients: N * float"},
+                              {"finite: bool"},
+                              {"N: int >= 1"},
+                              shape_scalar}),
+};
+
+}  // namespace
+}  // namespace fastnorm

@@ -1,0 +1,81 @@
+// The convolutions' inner loops, as each instruction set offers them.
+#pragma once
+
+#include "core/isa.h"
+
+namespace fastnorm {
+
+// Where one term of a depthwise convolution's sum finds its operands.
+struct Tap {
+  int64_t source, weight;
+};
+
+// Pixels in a row that have the same taps, which are given for the first of them.
+struct Strip {
+  const Tap* taps;
+  int count, pixels, channels;
+  int source_pixels, target_pixels;  // from each to the next
+  int64_t source_step, target_step;  // the same, in floats
+};
+
+// A product is quickest with a multiple of kRowUnit rows.
+constexpr int kRowUnit = 12, kBlockColumns = 256;
+
+// The right operand of a product, or some of its `depth` rows. It has at most kBlockColumns
+// columns.
+struct Matrix {
+  const float* data;
+  int64_t row_stride, column_stride;
+  int rows, columns, depth;
+};
+
+// `rows` runs of `width` floats.
+struct Region {
+  const float* data;
+  int64_t stride;
+  int rows, width;
+};
+
+// out = start + a * b, where b has been packed into `panels`.
+struct Product {
+  const float *a, *panels;
+  const float* start;  // null; one row, with a stride of 0; or `out`
+  float* out;
+  int64_t a_stride, start_stride, out_stride;
+  int rows, depth, columns;
+  bool transposed;  // whether a is stored as [depth, rows]
+  Region ahead[2];  // needed soon, and fetched from memory meanwhile
+};
+
+struct Planes {
+  float* data;
+  int64_t stride;
+};
+
+// Each takes one tile's pixels, row by row, and fetches what lies `later` floats after them.
+struct WinogradKernels {
+  // Writes whole vectors.
+  void (*inputs)(const float* const* pixels, int64_t later, int channels, Planes to);
+  // `size` is a number of whole vectors.
+  void (*weights)(Planes from, int size, Planes to);
+  void (*outputs)(Planes from, const float* bias, int64_t later, int filters, float* const* pixels);
+  // Writes one row of panels, and adds whole vectors to `column_sums`.
+  void (*output_gradients)(const float* const* pixels, int64_t later, int filters, Planes panels,
+                           int depth, int row, float* column_sums);
+  void (*weight_gradients)(Planes from, int filters, Planes to);
+};
+
+struct ConvLoops {
+  // For each pixel and channel, target = the sum over taps of source * weight.
+  void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
+  // For each tap and channel, sums[weight] += the sum over pixels of source * target.
+  void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
+  // Copies a matrix into panels of [depth, panel_columns], which a product reads in order. Adds
+  // to `column_sums`, if it is set; the columns must then lie side by side.
+  void (*pack)(const Matrix&, float* panels, float* column_sums);
+  int panel_columns;
+  void (*multiply)(const Product&);
+  WinogradKernels winograd;
+};
+
+}  // namespace fastnorm

@@ -1,0 +1,16 @@
+// A 3x3 convolution of stride 1, with 16 products for 2x2 outputs instead of 36.
+#pragma once
+
+#include "conv/blocks.h"
+
+namespace fastnorm::winograd {
+
+// Whether the functions below take this convolution, and save more than their transforms cost.
+bool pays(const Conv& conv);
+
+void convolve(const Conv& conv, const float* x, const Weights& weights, const float* bias,
+              const Outputs& y);
+void weight_gradient(const Conv& conv, const float* x, const float* dy, float* dweights,
+                     float* dbias);
+
+}  // namespace fastnorm::winograd

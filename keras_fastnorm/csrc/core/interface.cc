@@ -1,0 +1,19 @@
+// The settings' part of fastnorm.h.
+#include "core/isa.h"
+#include "core/thread_pool.h"
+#include "fastnorm.h"
+
+void fastnorm_set_threads(int count) { fastnorm::set_thread_count(count); }
+
+int fastnorm_threads() { return fastnorm::thread_count(); }
+
+const char* fastnorm_isa() { return fastnorm::active_isa().name; }
+
+bool fastnorm_select_isa(const char* name) { return name && fastnorm::select_isa(name); }
+
+const char* fastnorm_supported_isa(int index) {
+  for (const fastnorm::Isa* const* isa = fastnorm::supported_isas(); *isa; ++isa) {
+    if (index-- == 0) return (*isa)->name;
+  }
+  return nullptr;
+}

@@ -1,0 +1,30 @@
+// The inner loops, compiled once per instruction set, and the choice among them.
+#pragma once
+
+#include <cstdint>
+
+namespace fastnorm {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+constexpr int kMaxLanes = 16;
+
+// Each is defined in its folder's table.h.
+struct NormLoops;
+struct ConvLoops;
+struct UpdateLoops;
+
+struct Isa {
+  const char* name;
+  int lanes;
+  const NormLoops& norm;
+  const ConvLoops& conv;
+  const UpdateLoops& update;
+};
+
+// The sets that this CPU runs, widest first, then null.
+const Isa* const* supported_isas();
+const Isa& active_isa();
+bool select_isa(const char* name);
+
+}  // namespace fastnorm

@@ -1,0 +1,145 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace fastnorm {
+namespace {
+
+// TensorFlow flushes denormals on its own threads only. Every thread that runs tasks must agree,
+// or the bits of a result would depend on which one took a task.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(read()) { write(saved_ | kBits); }
+  ~FlushDenormals() { write(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kBits = 0x8040;  // FTZ and DAZ
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kBits = 1 << 24;  // FZ
+  static uint64_t read() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void write(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
+#else
+  static constexpr uint64_t kBits = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+#endif
+  uint64_t saved_;
+};
+
+struct Job {
+  const std::function<void(int64_t)>& task;
+  const int64_t count;
+  int vacancies;    // helpers that may still join
+  int helpers = 0;  // helpers at work
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
+
+  void drain() {
+    FlushDenormals flush;
+    try {
+      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+    } catch (...) {
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
+  }
+};
+
+// The caller works on its own job and never waits for a helper to start, so a job ends even when
+// every worker is busy with another op.
+class Pool {
+ public:
+  void run(Job& job) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    const int wanted = job.vacancies;
+    hire(wanted);
+    open_.push_back(&job);
+    lock.unlock();
+    for (int i = 0; i < wanted; ++i) work_.notify_one();
+    job.drain();
+    lock.lock();
+    close(&job);
+    done_.wait(lock, [&] { return job.helpers == 0; });
+  }
+
+ private:
+  void hire(int wanted) {
+    try {
+      for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {
+      // Out of threads: the ones we have give the same result.
+    }
+  }
+
+  void close(Job* job) { open_.erase(std::remove(open_.begin(), open_.end(), job), open_.end()); }
+
+  void serve() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      work_.wait(lock, [&] { return !open_.empty(); });
+      Job* job = open_.front();
+      ++job->helpers;
+      if (--job->vacancies == 0) close(job);
+      lock.unlock();
+      job->drain();
+      lock.lock();
+      close(job);
+      if (--job->helpers == 0) done_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable work_, done_;
+  std::vector<Job*> open_;
+  int workers_ = 0;
+};
+
+std::atomic<int> threads{1};
+
+// Never destroyed: workers may outlive static destructors. A forked child has none of the
+// workers, and perhaps a locked mutex, so it starts a pool of its own.
+Pool& pool() {
+  static Pool* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+void set_thread_count(int count) { threads = std::max(count, 1); }
+
+int thread_count() { return threads; }
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+  Job job{task, count, static_cast<int>(std::min<int64_t>(threads, count)) - 1};
+  if (job.vacancies > 0) {
+    pool().run(job);
+  } else {
+    job.drain();
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace fastnorm

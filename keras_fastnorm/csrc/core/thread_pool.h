@@ -1,0 +1,18 @@
+// The threads that all kernels share.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace fastnorm {
+
+// Sets how many threads, the caller included, work on one parallel_for.
+void set_thread_count(int count);
+int thread_count();
+
+// Runs task(0) ... task(count - 1), started in that order, and returns when all have ended.
+// Any number of threads may call it at once. If a task throws, others may be skipped, and the
+// caller gets the exception.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
+
+}  // namespace fastnorm

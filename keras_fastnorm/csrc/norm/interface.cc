@@ -1,0 +1,120 @@
+// The norm's part of fastnorm.h.
+#include "core/checks.h"
+#include "norm/norm.h"
+
+namespace fastnorm {
+namespace {
+
+constexpr const char* kChannels = "the input's channels";
+
+// x, and what it asks of the other tensors.
+class Input {
+ public:
+  Input(const fastnorm_tensor* x, int axis) : shape_(shape_of(x, "x")), type_(x->dtype) {
+    const int rank = x->rank;
+    if (axis < -rank || axis >= rank) {
+      reject("Axis " + std::to_string(axis) + " is out of bounds for shape " + describe(shape_));
+    }
+    if (axis < 0) axis += rank;
+    uint64_t outer = 1, inner = 1;  // unsigned: an empty tensor's other sizes may overflow
+    for (int i = 0; i < axis; ++i) outer *= shape_[i];
+    for (int i = axis + 1; i < rank; ++i) inner *= shape_[i];
+    extent = {static_cast<int64_t>(outer), shape_[axis], static_cast<int64_t>(inner)};
+    if (type_ < 0 || type_ >= FASTNORM_OTHER_DTYPE) {
+      reject("Expected `x` to be float32, float16 or bfloat16. Received: another dtype");
+    }
+    dtype = type_ == FASTNORM_FLOAT16    ? DType::kFloat16
+            : type_ == FASTNORM_BFLOAT16 ? DType::kBFloat16
+                                         : DType::kFloat32;
+  }
+
+  void* like(const fastnorm_tensor* tensor, const char* name) const {
+    return data(tensor, name, type_, shape_, "the input");
+  }
+  float* vector(const fastnorm_tensor* tensor, const char* name) const {
+    return floats(tensor, name, {extent.channels}, kChannels);
+  }
+
+  Extent extent;
+  DType dtype;
+
+ private:
+  Shape shape_;
+  int type_;
+};
+
+Norm read(const fastnorm_norm& norm, const Input& input) {
+  if (!active_isa().norm.find(&given(norm.activation, "activation"), input.dtype)) {
+    reject(std::string("No kernel for the activation '") + norm.activation + "'.");
+  }
+  return {input.extent,
+          input.dtype,
+          norm.x->data,
+          nullptr,
+          input.vector(norm.mean, "mean"),
+          input.vector(norm.variance, "variance"),
+          input.vector(norm.gamma, "gamma"),
+          input.vector(norm.beta, "beta"),
+          norm.epsilon,
+          norm.activation,
+          norm.parameter};
+}
+
+}  // namespace
+}  // namespace fastnorm
+
+using namespace fastnorm;
+
+int fastnorm_moments(const fastnorm_tensor* x, int axis, const fastnorm_tensor* mean,
+                     const fastnorm_tensor* variance, fastnorm_error* error) {
+  return guarded(error, [&] {
+    const Input input(x, axis);
+    compute_moments(input.extent, input.dtype, x->data, input.vector(mean, "mean"),
+                    input.vector(variance, "variance"));
+  });
+}
+
+int fastnorm_move_statistics(const fastnorm_tensor* mean, const fastnorm_tensor* variance,
+                             float keep, float rate, const fastnorm_tensor* moving_mean,
+                             const fastnorm_tensor* moving_variance, fastnorm_error* error) {
+  return guarded(error, [&] {
+    const int64_t channels = element_count(shape_of(mean, "mean"));
+    const auto vector = [&](const fastnorm_tensor* tensor, const char* name) {
+      return floats(tensor, name, {channels}, kChannels);
+    };
+    update_moving(channels, vector(mean, "mean"), vector(variance, "variance"), keep, rate,
+                  vector(moving_mean, "moving_mean"), vector(moving_variance, "moving_variance"));
+  });
+}
+
+int fastnorm_norm_forward(const fastnorm_norm* norm, const fastnorm_tensor* residual,
+                          const fastnorm_tensor* y, fastnorm_error* error) {
+  return guarded(error, [&] {
+    const fastnorm_norm& n = given(norm, "norm");
+    const Input input(n.x, n.axis);
+    Norm checked = read(n, input);
+    if (residual) checked.residual = input.like(residual, "residual");
+    normalize(checked, input.like(y, "y"));
+  });
+}
+
+int fastnorm_norm_backward(const fastnorm_norm* norm, const fastnorm_norm_gradients* gradients,
+                           fastnorm_error* error) {
+  return guarded(error, [&] {
+    const fastnorm_norm& n = given(norm, "norm");
+    const fastnorm_norm_gradients& g = given(gradients, "gradients");
+    const Input input(n.x, n.axis);
+    Norm checked = read(n, input);
+    NormGradients out{};
+    out.dy = input.like(g.dy, "dy");
+    out.batch_statistics = g.batch_statistics;
+    out.dx = input.like(g.dx, "dx");
+    out.dgamma = input.vector(g.dgamma, "dgamma");
+    out.dbeta = input.vector(g.dbeta, "dbeta");
+    if (g.saved) {
+      (g.saved_output ? out.y : checked.residual) = input.like(g.saved, "saved");
+      out.dresidual = input.like(g.dresidual, "dresidual");
+    }
+    normalize_backward(checked, out);
+  });
+}

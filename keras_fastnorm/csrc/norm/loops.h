@@ -1,0 +1,229 @@
+// Batch normalization's inner loops, over one tile. table.h gives their formulas.
+#pragma once
+
+#include "norm/activations.h"
+#include "norm/table.h"
+
+namespace fastnorm {
+namespace {
+
+// An element's index, and that of one to fetch for later.
+struct At {
+  int64_t now, later;
+};
+
+// One vector's worth of columns, in `Count` consecutive rows of a tile.
+template <int Count>
+struct Rows {
+  At start, step;
+  int column, lanes;
+
+  // Calls body(At) for each row.
+  template <class Body>
+  FASTNORM_INLINE void each(Body body) const {
+#pragma GCC unroll 4
+    for (int row = 0; row < Count; ++row) {
+      body(At{start.now + row * step.now, start.later + row * step.later});
+    }
+  }
+
+  template <class T>
+  FASTNORM_INLINE Vec read(const T* base, At at) const {
+    fetch(base, at.later);
+    return load(base + at.now, lanes);
+  }
+  template <class T>
+  FASTNORM_INLINE void write(T* base, At at, Vec v) const {
+    fetch(base, at.later);
+    store(base + at.now, v, lanes);
+  }
+};
+
+// Calls body(Rows) over a tile. Rows taken side by side share their per-channel loads and sums,
+// but the hardware prefetcher loses track of them; so we fetch ahead, in memory order.
+template <class Body>
+FASTNORM_INLINE void for_each_in(const Tile tile, Body body) {
+  constexpr int kRows = 2, kElementsAhead = 512;
+  const int64_t ahead = (1 + kElementsAhead / (kRows * tile.width)) * kRows * tile.stride;
+  const bool dense = tile.stride == tile.width;
+  const int64_t pace = dense ? kRows : 1;
+  const At step{tile.stride, dense ? kLanes : tile.stride};
+  int64_t start = tile.offset;
+  int row = 0;
+  for (; row + kRows <= tile.rows; row += kRows, start += kRows * tile.stride) {
+    for_each_vector(tile.width, [&](int j, int n) FASTNORM_LAMBDA {
+      body(Rows<kRows>{{start + j, start + ahead + j * pace}, step, j, n});
+    });
+  }
+  for (; row < tile.rows; ++row, start += tile.stride) {
+    for_each_vector(tile.width, [&](int j, int n) FASTNORM_LAMBDA {
+      body(Rows<1>{{start + j, start + j}, step, j, n});
+    });
+  }
+}
+
+// Sums d and d^2 in double, where d = x - (the tile's first row). In float, one outlier would
+// swallow the rest of a sum; without the shift, a large mean would cancel.
+template <class T>
+void moments(const NormOperands& operands, const Tile& tile, Sums sums) {
+  const T* x = static_cast<const T*>(operands.x);
+  alignas(64) float shift[kMaxTileWidth];
+  Wide first[2 * kMaxTileWidth / kLanes], second[2 * kMaxTileWidth / kLanes];
+  for_each_vector(tile.width, [&](int j, int n) FASTNORM_LAMBDA {
+    store(shift + j, load(x + tile.offset + j, n));
+    const int at = 2 * j / kLanes;
+    first[at] = first[at + 1] = second[at] = second[at + 1] = Wide{};
+  });
+  for_each_in(tile, [&](auto rows) FASTNORM_LAMBDA {
+    const unsigned at = 2 * static_cast<unsigned>(rows.column) / kLanes;
+    const Vec origin = load(shift + rows.column);
+    const Wide low_origin = low_half(origin), high_origin = high_half(origin);
+    Wide low = first[at], high = first[at + 1], low2 = second[at], high2 = second[at + 1];
+    rows.each([&](At i) FASTNORM_LAMBDA {
+      const Vec v = rows.read(x, i);
+      const Wide a = low_half(v) - low_origin, b = high_half(v) - high_origin;
+      low += a, high += b;
+      low2 = mul_add(a, a, low2), high2 = mul_add(b, b, high2);
+    });
+    first[at] = low, first[at + 1] = high, second[at] = low2, second[at + 1] = high2;
+  });
+
+  // A vector may alias its element type.
+  const double* d = reinterpret_cast<const double*>(first);
+  const double* d2 = reinterpret_cast<const double*>(second);
+  const double count = tile.rows;
+  for (int j = 0; j < tile.width; ++j) {
+    sums.first[j] += d[j] + count * shift[j];
+    sums.second[j] += d2[j] + shift[j] * (2 * d[j] + count * shift[j]);
+  }
+}
+
+// What a pass reads besides x and dy. It is a template argument, to keep tests out of the loops.
+enum Extra { kNothing, kResidual, kOutput };
+
+// The operands at some rows. It is a copy that stores can't alias, so it stays in registers.
+template <class T, class Activation, Extra With, class R>
+struct View {
+  const NormOperands& o;
+  R rows;
+  Vec mean, scale, offset;
+
+  FASTNORM_INLINE Vec read(const void* base, At i) const {
+    return rows.read(static_cast<const T*>(base), i);
+  }
+  FASTNORM_INLINE void write(At i, Vec v) const {
+    if (sizeof(T) == sizeof(float) && rows.lanes == kLanes && o.streams) {
+      return stream(static_cast<float*>(o.out) + i.now, v);
+    }
+    rows.write(static_cast<T*>(o.out), i, v);
+  }
+  FASTNORM_INLINE Vec d(At i) const { return read(o.x, i) - mean; }
+  FASTNORM_INLINE Vec z(Vec d, At i) const {
+    if (With == kOutput) return read(o.y, i);
+    const Vec norm = mul_add(d, scale, offset);
+    return With == kResidual ? norm + read(o.residual, i) : norm;
+  }
+  FASTNORM_INLINE Vec g(Vec d, At i) const {
+    return Activation::backward(read(o.dy, i), z(d, i), o.parameter);
+  }
+};
+
+// Calls body(View) over a tile.
+template <class T, class Activation, Extra With, class Body>
+FASTNORM_INLINE void for_each_view(const NormOperands o, const Tile tile, Body body) {
+  for_each_in(tile, [&](auto rows) FASTNORM_LAMBDA {
+    const int64_t j = tile.column + rows.column;
+    body(View<T, Activation, With, decltype(rows)>{o, rows, load(o.mean + j), load(o.scale + j),
+                                                   load(o.offset + j)});
+  });
+  if (o.streams) end_streaming();
+}
+
+template <class T, class Activation>
+void forward(const NormOperands& operands, const Tile& tile) {
+  const auto body = [](const auto& v) FASTNORM_LAMBDA {
+    v.rows.each([&](At i) FASTNORM_LAMBDA {
+      v.write(i, Activation::value(v.z(v.d(i), i), v.o.parameter));
+    });
+  };
+  if (operands.residual) return for_each_view<T, Activation, kResidual>(operands, tile, body);
+  for_each_view<T, Activation, kNothing>(operands, tile, body);
+}
+
+// The sums over a tile's few rows are in float, and longer ones in double.
+template <class T, class Activation, Extra With, bool Keep = With != kNothing>
+void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sums) {
+  alignas(64) float first[kMaxTileWidth], second[kMaxTileWidth];
+  for (int j = 0; j < tile.width; j += kLanes) store(first + j, Vec{}), store(second + j, Vec{});
+  for_each_view<T, Activation, With>(operands, tile, [&](const auto& v) FASTNORM_LAMBDA {
+    Vec sum{}, products{};
+    v.rows.each([&](At i) FASTNORM_LAMBDA {
+      const Vec d = v.d(i), g = v.g(d, i);
+      sum += g;
+      products = mul_add(g, d, products);
+      if (Keep) v.write(i, g);
+    });
+    const int j = v.rows.column;
+    store(first + j, load(first + j) + sum);
+    store(second + j, load(second + j) + products);
+  });
+  for (int j = 0; j < tile.width; ++j) {
+    sums.first[j] += first[j];
+    sums.second[j] += second[j];
+  }
+}
+
+// Not in half precision, where g would be rounded.
+template <class T, class Activation>
+constexpr bool kKeepsG = kCostly<Activation> && sizeof(T) == sizeof(float);
+
+template <class T, class Activation>
+void backward_sums(const NormOperands& operands, const Tile& tile, Sums sums) {
+  if (operands.y) return backward_sums_with<T, Activation, kOutput>(operands, tile, sums);
+  if (operands.residual) return backward_sums_with<T, Activation, kResidual>(operands, tile, sums);
+  if constexpr (kKeepsG<T, Activation>) {
+    if (operands.out)
+      return backward_sums_with<T, Activation, kNothing, true>(operands, tile, sums);
+  }
+  backward_sums_with<T, Activation, kNothing>(operands, tile, sums);
+}
+
+template <class T, class Activation>
+void backward_input(const NormOperands& operands, const Tile& tile) {
+  if (!operands.dx_slope) {
+    // Fixed statistics. An infinite x must not reach dx through a slope of zero.
+    for_each_view<T, Activation, kNothing>(operands, tile, [](const auto& v) FASTNORM_LAMBDA {
+      v.rows.each([&](At i) FASTNORM_LAMBDA { v.write(i, v.g(v.d(i), i) * v.scale); });
+    });
+    return;
+  }
+  const float* slopes = operands.dx_slope + tile.column;
+  const float* offsets = operands.dx_offset + tile.column;
+  for_each_view<T, Activation, kNothing>(operands, tile, [&](const auto& v) FASTNORM_LAMBDA {
+    const Vec slope = load(slopes + v.rows.column), offset = load(offsets + v.rows.column);
+    v.rows.each([&](At i) FASTNORM_LAMBDA {
+      const Vec d = v.d(i);
+      v.write(i, mul_add(v.g(d, i), v.scale, mul_add(d, slope, offset)));
+    });
+  });
+}
+
+template <class T, class A>
+constexpr NormKernels kNormKernels = {moments<T>, forward<T, A>, backward_sums<T, A>,
+                                      backward_input<T, A>, kKeepsG<T, A>};
+
+template <class... A>
+const NormKernels* find_norm(const char* activation, DType dtype) {
+  static constexpr struct {
+    const char* name;
+    NormKernels by_dtype[3];
+  } kTable[] = {
+      {A::kName, {kNormKernels<float, A>, kNormKernels<Half, A>, kNormKernels<BFloat16, A>}}...};
+  for (const auto& entry : kTable) {
+    if (strcmp(entry.name, activation) == 0) return &entry.by_dtype[static_cast<int>(dtype)];
+  }
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace fastnorm

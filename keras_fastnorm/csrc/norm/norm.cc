@@ -1,0 +1,187 @@
+#include "norm/norm.h"
+
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "core/thread_pool.h"
+
+namespace fastnorm {
+namespace {
+
+enum class Order { kForward, kReverse };
+
+// Calls visit(tile, part) for every tile. A second pass goes in reverse, to start on what the
+// first one left in the cache.
+template <class Visit>
+void run(const Tiling& tiling, Order order, Visit visit) {
+  const int64_t tasks = tiling.tasks(), batch = tiling.worth_threads() ? 1 : tasks;
+  parallel_for(tasks / batch, [&](int64_t index) {
+    for (int64_t i = index * batch; i < (index + 1) * batch; ++i) {
+      const int64_t task = order == Order::kForward ? i : tasks - 1 - i;
+      tiling.for_each_tile(task, [&](const Tile& tile) { visit(tile, tiling.part_of(task)); });
+    }
+  });
+}
+
+struct ChannelSums {
+  std::vector<double> first, second;
+};
+
+ChannelSums reduce(const Tiling& tiling, int64_t channels, const NormOperands& operands,
+                   void (*kernel)(const NormOperands&, const Tile&, Sums)) {
+  const int64_t columns = tiling.columns(), row = 2 * columns;
+  std::vector<double> partial(tiling.parts() * row);
+  run(tiling, Order::kForward, [&](const Tile& tile, int64_t part) {
+    double* first = &partial[part * row + tile.column];
+    kernel(operands, tile, {first, first + columns});
+  });
+  for (int64_t part = 1; part < tiling.parts(); ++part) {
+    for (int64_t j = 0; j < row; ++j) partial[j] += partial[part * row + j];
+  }
+  ChannelSums sums{std::vector<double>(channels), std::vector<double>(channels)};
+  tiling.for_each_column([&](int64_t column, int64_t channel) {
+    sums.first[channel] += partial[column];
+    sums.second[channel] += partial[columns + column];
+  });
+  return sums;
+}
+
+template <class Value>
+std::vector<float> table(const Tiling& tiling, Value value) {
+  std::vector<float> entries(tiling.columns() + kMaxLanes);
+  tiling.for_each_column([&](int64_t column, int64_t channel) {
+    entries[column] = static_cast<float>(value(channel));
+  });
+  return entries;
+}
+
+std::vector<double> inverse_deviations(const Norm& norm) {
+  std::vector<double> inverse(norm.extent.channels);
+  for (int64_t c = 0; c < norm.extent.channels; ++c) {
+    inverse[c] = 1 / std::sqrt(double{norm.variance[c]} + norm.epsilon);
+  }
+  return inverse;
+}
+
+// Whether `out` is too large to stay in a cache, and is not an input that is cached already.
+bool worth_streaming(const Extent& extent, const NormOperands& o) {
+  constexpr int64_t kCacheFloats = 2 << 20;
+  // Rows a page or more apart, streamed side by side in parts of lines, lose to plain stores.
+  if (extent.inner == 1 && extent.channels >= 1024 && active_isa().lanes < kMaxLanes) return false;
+  const bool aligned = reinterpret_cast<uintptr_t>(o.out) % (kMaxLanes * sizeof(float)) == 0 &&
+                       (extent.inner == 1 ? extent.channels : extent.inner) % kMaxLanes == 0;
+  const bool fresh = o.out != o.x && o.out != o.residual && o.out != o.dy && o.out != o.y;
+  return o.out && aligned && fresh && extent.size() >= kCacheFloats;
+}
+
+// What the forward and backward passes share.
+struct Plan {
+  const Tiling tiling;
+  const NormKernels& kernels;
+  const std::vector<double> inverse;
+  const std::vector<float> mean, scale, offset;
+  NormOperands operands{};
+
+  explicit Plan(const Norm& norm)
+      : tiling(norm.extent),
+        kernels(*active_isa().norm.find(norm.activation, norm.dtype)),
+        inverse(inverse_deviations(norm)),
+        mean(table(tiling, [&](int64_t c) { return norm.mean[c]; })),
+        scale(table(tiling, [&](int64_t c) { return norm.gamma[c] * inverse[c]; })),
+        offset(table(tiling, [&](int64_t c) { return norm.beta[c]; })) {
+    operands.x = norm.x;
+    operands.residual = norm.residual;
+    operands.mean = mean.data();
+    operands.scale = scale.data();
+    operands.offset = offset.data();
+    operands.parameter = norm.parameter;
+  }
+};
+
+}  // namespace
+
+void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance) {
+  if (extent.size() == 0) {
+    std::fill_n(mean, extent.channels, std::numeric_limits<float>::quiet_NaN());
+    std::fill_n(variance, extent.channels, std::numeric_limits<float>::quiet_NaN());
+    return;
+  }
+  NormOperands operands{};
+  operands.x = x;
+  const ChannelSums sums = reduce(Tiling(extent), extent.channels, operands,
+                                  active_isa().norm.find("linear", dtype)->moments);
+  const double count = static_cast<double>(extent.per_channel());
+  for (int64_t c = 0; c < extent.channels; ++c) {
+    // A double has twice a float's digits, which is what this subtraction can cancel.
+    const double average = sums.first[c] / count;
+    const double spread = sums.second[c] / count - average * average;
+    mean[c] = static_cast<float>(average);
+    variance[c] = spread < 0 ? 0 : static_cast<float>(spread);
+  }
+}
+
+void update_moving(int64_t channels, const float* mean, const float* variance, float keep,
+                   float rate, float* moving_mean, float* moving_variance) {
+  for (int64_t c = 0; c < channels; ++c) {
+    if (!std::isfinite(mean[c]) || !std::isfinite(variance[c])) continue;
+    moving_mean[c] = moving_mean[c] * keep + mean[c] * rate;
+    moving_variance[c] = moving_variance[c] * keep + variance[c] * rate;
+  }
+}
+
+void normalize(const Norm& norm, void* y) {
+  if (norm.extent.size() == 0) return;
+  Plan plan(norm);
+  plan.operands.out = y;
+  plan.operands.streams = worth_streaming(norm.extent, plan.operands);
+  run(plan.tiling, Order::kReverse,
+      [&](const Tile& tile, int64_t) { plan.kernels.forward(plan.operands, tile); });
+}
+
+// With r = 1 / sqrt(variance + epsilon), d = x - mean and g = dy * activation'(z):
+//   dbeta = sum(g), dgamma = r * sum(g * d), dx = gamma * r * (g - (dbeta + d * r * dgamma) / n)
+// where the term over n is there only for batch statistics.
+void normalize_backward(const Norm& norm, const NormGradients& gradients) {
+  const int64_t channels = norm.extent.channels;
+  if (norm.extent.size() == 0) {
+    std::fill_n(gradients.dgamma, channels, 0.f);
+    std::fill_n(gradients.dbeta, channels, 0.f);
+    return;
+  }
+  Plan plan(norm);
+  NormOperands& operands = plan.operands;
+  operands.dy = gradients.dy;
+  operands.y = gradients.y;
+  const bool in_dx = plan.kernels.keeps_g && !gradients.dresidual && gradients.dx != norm.x;
+  void* const g = operands.out = in_dx ? gradients.dx : gradients.dresidual;
+  operands.streams = !in_dx && worth_streaming(norm.extent, operands);
+  const ChannelSums sums = reduce(plan.tiling, channels, operands, plan.kernels.backward_sums);
+  for (int64_t c = 0; c < channels; ++c) {
+    gradients.dbeta[c] = static_cast<float>(sums.first[c]);
+    gradients.dgamma[c] = static_cast<float>(sums.second[c] * plan.inverse[c]);
+  }
+
+  std::vector<float> slope, offset;
+  if (gradients.batch_statistics) {
+    const double share = -1.0 / static_cast<double>(norm.extent.per_channel());
+    const auto weight = [&](int64_t c) { return share * norm.gamma[c] * plan.inverse[c]; };
+    slope = table(plan.tiling, [&](int64_t c) {
+      return weight(c) * plan.inverse[c] * plan.inverse[c] * sums.second[c];
+    });
+    offset = table(plan.tiling, [&](int64_t c) { return weight(c) * sums.first[c]; });
+    operands.dx_slope = slope.data();
+    operands.dx_offset = offset.data();
+  }
+  auto kernel = plan.kernels.backward_input;
+  if (g) {  // the activation is done with
+    kernel = active_isa().norm.find("linear", norm.dtype)->backward_input;
+    operands.dy = g;
+    operands.residual = operands.y = nullptr;
+  }
+  operands.out = gradients.dx;
+  operands.streams = worth_streaming(norm.extent, operands);
+  run(plan.tiling, Order::kReverse, [&](const Tile& tile, int64_t) { kernel(operands, tile); });
+}
+
+}  // namespace fastnorm

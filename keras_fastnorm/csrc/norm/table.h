@@ -1,0 +1,53 @@
+// The norm's inner loops, as each instruction set offers them.
+#pragma once
+
+#include "core/isa.h"
+
+namespace fastnorm {
+
+enum class DType { kFloat32, kFloat16, kBFloat16 };
+
+constexpr int kMaxTileWidth = 1024;
+
+// `rows` runs of `width` elements, `stride` apart. Element j of each run takes its per-channel
+// values from entry `column + j` of the tables.
+struct Tile {
+  int64_t offset, stride, column;
+  int rows, width;
+};
+
+// With d = x - mean, z = d * scale + offset (+ residual) and g = dy * activation'(z).
+// Tables may be read up to kMaxLanes past their end.
+struct NormOperands {
+  const void *x, *residual, *dy;
+  const void* y;  // if set, stands in for z in the backward pass
+  void* out;
+  const float *mean, *scale, *offset;
+  const float *dx_slope, *dx_offset;
+  float parameter;  // the activation's
+  bool streams;     // whether `out` bypasses the cache; each of its rows must then be aligned
+};
+
+// Two sums per column, which a kernel adds to.
+struct Sums {
+  double *first, *second;
+};
+
+struct NormKernels {
+  // Sums of x and x^2.
+  void (*moments)(const NormOperands&, const Tile&, Sums);
+  // out = activation(z).
+  void (*forward)(const NormOperands&, const Tile&);
+  // Sums of g and g * d; out = g, if `residual` or `y` is set, or `out` is and `keeps_g`.
+  void (*backward_sums)(const NormOperands&, const Tile&, Sums);
+  // out = g * scale + d * dx_slope + dx_offset.
+  void (*backward_input)(const NormOperands&, const Tile&);
+  bool keeps_g;
+};
+
+struct NormLoops {
+  // Null for an unknown activation.
+  const NormKernels* (*find)(const char* activation, DType);
+};
+
+}  // namespace fastnorm

@@ -1,0 +1,74 @@
+"""What a converted layer runs when someone calls it: a user's `call`, or a graph that must.
+
+No graph tells what follows, so each call is a block of its own and gives its real output. While
+TensorFlow traces, that output carries its origin, and the patterns grow the block as the next
+layers are called. The outputs that this leaves unused are pruned.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import keras_api
+from keras_fastnorm.fusion import patterns, roles, run
+from keras_fastnorm.fusion.patterns import Block, Call
+from keras_fastnorm.fusion.roles import Kind, Role
+from keras_fastnorm.ops.epilogue import Activation
+from keras_fastnorm.ops.kernels import Route
+
+
+def install(layer: keras.Layer) -> bool:
+    """For a stock norm, convolution, add or activation. Returns whether anything changed."""
+    follows = type(layer) in roles.FOLLOWERS
+    call = _follower if follows else _convolution if type(layer) in roles.CONVOLUTIONS else _norm
+    return ledger.patch(layer, "call", functools.partial(call, layer))
+
+
+def normalize(
+    layer: keras.Layer, given: run.Arguments, activation: Activation | None = None
+) -> Any:
+    operands = [given.x] if given.residual is None else [given.x, given.residual]
+    call = Call(layer, Role(Kind.NORM, dtype=layer.compute_dtype), operands)
+    block = Block(norm=call, residual=given.residual, activation=activation, recompute=True)
+    return run.block(block, given)[0]
+
+
+def _stays_stock(layer: keras.Layer) -> bool:
+    if keras_api.in_symbolic_scope():
+        return True
+    altered = roles.alteration(layer)
+    if altered:
+        ledger.note_choice(layer, ledger.Choice(Route("stock", f"it {altered}")))
+    return bool(altered)
+
+
+def _norm(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    if _stays_stock(layer):
+        return ledger.stock(layer, "call")(inputs, training=training, mask=mask)
+    return normalize(layer, run.Arguments(inputs, None, training, mask))
+
+
+def _convolution(layer: keras.Layer, inputs: Any) -> Any:
+    if _stays_stock(layer) or not keras.ops.is_tensor(inputs):
+        return ledger.stock(layer, "call")(inputs)
+    call = Call(layer, Role(roles.CONVOLUTIONS[type(layer)]), [inputs])
+    return run.block(Block(producer=call), run.Arguments(inputs))[0]
+
+
+def _follower(layer: keras.Layer, inputs: Any) -> Any:
+    listed = isinstance(inputs, list | tuple)
+    operands = list(inputs) if listed else [inputs]
+    for index, operand in reversed(list(enumerate(operands))):
+        origin = run.origin_of(operand)
+        if origin is None or listed != isinstance(layer, keras.layers.Add):
+            continue
+        call = Call(layer, roles.role_of(layer), operands)
+        block = patterns.grow(replace(origin.block, stop=None), call, index)
+        if patterns.has_grown(block, call):
+            return run.extended(origin, block, operand)
+        if block.norm and block.stop:
+            ledger.note_choice(block.norm.operation, block.norm_choice(origin.route))
+    return ledger.stock(layer, "call")(inputs)

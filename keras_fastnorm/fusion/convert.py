@@ -1,0 +1,96 @@
+"""`convert` and `revert`."""
+
+from typing import TypeVar
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger, traces
+from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
+from keras_fastnorm.fusion import calls, graphs, roles
+from keras_fastnorm.ops import kernels
+
+M = TypeVar("M", bound=keras.Layer)
+
+
+def convert(model: M) -> M:
+    """Makes every stock `BatchNormalization` run fused, with the add and activation after it.
+
+    It works in place, and calling it again is harmless. Layers, names and weights stay as they
+    are, so the model's files load without this package. A `tf.function` of your own that has
+    already traced the model keeps its old trace.
+
+    Args:
+        model: A Functional, Sequential or subclassed model, or any layer; built or not.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = convert(keras.applications.ResNet50())
+    """
+    check_model(model)
+    kernels.forced()
+    if _convert_all(model):
+        traces.forget(model)
+    return model
+
+
+def revert(model: M) -> M:
+    """Undoes `convert`, and all that `FastNormCallback` did to the model. Returns the model.
+
+    Weights and optimizer state stay as training left them.
+    """
+    check_model(model)
+    owners = []
+    for layer in keras_api.all_layers(model):
+        owners += [layer, graph_api.inner_graph(layer)]
+        optimizer = optimizer_api.optimizer_of(layer)
+        while optimizer is not None:
+            owners.append(optimizer)
+            optimizer = getattr(optimizer, "inner_optimizer", None)
+    changed = [ledger.undo(owner) for owner in owners if owner is not None]
+    if any(changed):
+        traces.forget(model)
+    return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"Expected a Keras 3 model or layer. Received: {model!r}")
+
+
+def _convert_all(model: keras.Layer) -> bool:
+    """Returns whether anything changed."""
+    changed = False
+    for layer in keras_api.all_layers(model):
+        convolves = type(layer) in roles.CONVOLUTIONS and bool(BACKEND.convolutions)
+        if convolves or type(layer) is keras.layers.BatchNormalization:
+            changed |= calls.install(layer)
+        elif not isinstance(layer, keras.layers.BatchNormalization):
+            changed |= _convert_container(layer)
+    return changed
+
+
+def _convert_container(layer: keras.Layer) -> bool:
+    changed = _convert_graph(layer)
+    if isinstance(layer, keras.Sequential):  # it makes a new graph whenever a layer is added
+        ledger.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
+    elif not layer.built and not type(layer).__module__.startswith("keras."):
+        ledger.when_built(layer, "convert", lambda: _convert_all(layer))  # `build` makes layers
+    grows = any(kernel.extend for kernel in BACKEND.norms)
+    if grows and graph_api.graph_of(layer) is None and not isinstance(layer, keras.Sequential):
+        for child in keras_api.children(layer):
+            if type(child) in roles.FOLLOWERS:
+                changed |= calls.install(child)
+    return changed
+
+
+def _convert_graph(layer: keras.Layer) -> bool:
+    graph = graph_api.inner_graph(layer)
+    return graph is not None and graphs.install(graph)
+
+
+def _convert_if_rebuilt(model: keras.Sequential) -> None:
+    if _convert_graph(model):
+        _convert_all(model)

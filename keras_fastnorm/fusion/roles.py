@@ -1,0 +1,137 @@
+"""What a layer or an op is to the patterns.
+
+Patterns see nothing else of it, so a role is also the fingerprint of all that a plan assumed.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import layers
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.ops import epilogue
+from keras_fastnorm.ops.epilogue import Activation
+from keras_fastnorm.ops.tensors import is_number
+
+
+class Kind(enum.Enum):
+    OTHER = enum.auto()
+    PADDING = enum.auto()
+    CONVOLUTION = enum.auto()
+    DEPTHWISE = enum.auto()
+    NORM = enum.auto()
+    ADD = enum.auto()
+    ACTIVATION = enum.auto()
+
+
+class Role(NamedTuple):
+    kind: Kind
+    activation: Activation | None = None  # what it is, or what a norm has built in
+    obstacle: str = ""  # why it must be called as it is; reads on from its name
+    dtype: str | None = None  # what a layer computes in; an op follows its inputs
+    casts: bool = False  # whether it casts its inputs to that
+
+
+FOLLOWERS = (layers.Add, layers.Activation, layers.ReLU, layers.LeakyReLU)
+CONVOLUTIONS = {layers.Conv2D: Kind.CONVOLUTION, layers.DepthwiseConv2D: Kind.DEPTHWISE}
+_NO_ROLE = Role(Kind.OTHER)
+
+
+def role_of(operation: Any) -> Role:
+    reader = READERS.get(type(operation))
+    role = reader(operation) if reader else _unknown(operation)
+    if role is _NO_ROLE or not isinstance(operation, keras.Layer):
+        return role
+    obstacle = role.obstacle or watcher(operation)
+    return Role(role.kind, role.activation, obstacle, operation.compute_dtype, operation.autocast)
+
+
+def is_converted(layer: keras.Layer) -> bool:
+    return ledger.is_changed(layer, "call")
+
+
+def alteration(layer: keras.Layer) -> str:
+    """What makes a layer of a stock class compute something else than that class did."""
+    for name in ("call", *keras_api.HELPERS):
+        method = getattr(type(layer), name, None)
+        if method and (not keras_api.is_stock(method) or (name != "call" and name in vars(layer))):
+            return f"has its own `{name}`"
+    return ""
+
+
+def watcher(layer: keras.Layer) -> str:
+    """Why someone would notice if the layer were not called."""
+    if ledger.is_foreign(layer, "call") or not keras_api.is_stock(type(layer).__call__):
+        return "has had its `call` wrapped or replaced"
+    if BACKEND.is_hooked(layer):
+        return "has a hook"
+    return alteration(layer) or graph_api.observer(layer)
+
+
+def _unknown(operation: Any) -> Role:
+    if isinstance(operation, FOLLOWERS):
+        kind = Kind.ADD if isinstance(operation, layers.Add) else Kind.ACTIVATION
+        return Role(kind, obstacle=f"is a subclass ({type(operation).__name__})")
+    if isinstance(operation, (layers.PReLU, layers.ELU, layers.Softmax)):
+        return _activation("has no kernel")
+    return _NO_ROLE
+
+
+def _activation(found: Activation | str) -> Role:
+    if isinstance(found, str):
+        return Role(Kind.ACTIVATION, obstacle=found)
+    return Role(Kind.ACTIVATION, found)
+
+
+def _function(function: Any) -> Role:
+    name = getattr(function, "__name__", "this activation")
+    return _activation(epilogue.from_function(function) or f"has no kernel ({name})")
+
+
+def _general_relu(relu: Any) -> Role:
+    cap, slope = relu.max_value, relu.negative_slope
+    if not all(map(is_number, (0 if cap is None else cap, slope, relu.threshold))):
+        return _activation("has a setting that is not a number")
+    if relu.threshold:
+        return _activation("has a threshold")
+    if cap is None:
+        return _activation(Activation("leaky_relu", float(slope)) if slope else epilogue.RELU)
+    if slope or cap <= 0:
+        return _activation("has both a cap and a slope" if slope else "has no positive cap")
+    return _activation(Activation("capped_relu", float(cap)))
+
+
+def _leaky(relu: Any) -> Role:
+    if not is_number(relu.negative_slope):
+        return _activation("has a slope that is not a number")
+    return _activation(Activation("leaky_relu", float(relu.negative_slope)))
+
+
+def _convolution(layer: keras.Layer) -> Role:
+    if not is_converted(layer):
+        return _NO_ROLE
+    inner = "has a layer as its activation" if isinstance(layer.activation, keras.Layer) else ""
+    return Role(CONVOLUTIONS[type(layer)], obstacle=inner)
+
+
+def _padding(layer: layers.ZeroPadding2D) -> Role:
+    return Role(Kind.PADDING) if layer.data_format == "channels_last" else _NO_ROLE
+
+
+# By exact class. `layers.py` adds its own.
+READERS: dict[type, Callable[[Any], Role]] = {
+    layers.ZeroPadding2D: _padding,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    layers.BatchNormalization: lambda norm: Role(Kind.NORM) if is_converted(norm) else _NO_ROLE,
+    **dict.fromkeys((layers.Add, graph_api.AddOp), lambda _: Role(Kind.ADD)),
+    **dict.fromkeys((layers.ReLU, graph_api.GeneralReluOp), _general_relu),
+    **dict.fromkeys((layers.LeakyReLU, graph_api.LeakyReluOp), _leaky),
+    layers.Activation: lambda layer: _function(layer.activation),
+    **dict.fromkeys(
+        graph_api.ACTIVATION_OPS, lambda op: _function(graph_api.ACTIVATION_OPS[type(op)])
+    ),
+}

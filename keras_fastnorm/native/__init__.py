@@ -1,0 +1,1 @@
+"""The compiled kernels. The installer puts their libraries here."""

@@ -1,0 +1,63 @@
+"""What runs inside a norm's kernel after it. csrc/norm/activations.h has the other half."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+
+_FORMULAS: dict[str, Callable[[Any, float], Any]] = {
+    "linear": lambda z, _: z,
+    "relu": lambda z, _: keras.activations.relu(z),
+    "capped_relu": lambda z, cap: keras.activations.relu(z, max_value=cap),
+    "leaky_relu": lambda z, slope: keras.activations.leaky_relu(z, negative_slope=slope),
+    "silu": lambda z, _: keras.activations.silu(z),
+    "hard_silu": lambda z, _: keras.activations.hard_silu(z),
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A kernel's name and its one parameter. Calling it runs Keras' own formula."""
+
+    name: str
+    parameter: float = 0.0
+
+    def __call__(self, z: Any) -> Any:
+        return _FORMULAS[self.name](z, self.parameter)
+
+    def __str__(self) -> str:
+        if self == RELU6:
+            return "relu6"
+        return f"{self.name}({self.parameter:g})" if self.parameter else self.name
+
+
+LINEAR = Activation("linear")
+RELU = Activation("relu")
+RELU6 = Activation("capped_relu", 6.0)
+
+_BY_FUNCTION = (
+    (keras.activations.linear, LINEAR),
+    (keras.activations.relu, RELU),
+    (keras.activations.relu6, RELU6),
+    (keras.activations.leaky_relu, Activation("leaky_relu", 0.2)),
+    (keras.activations.silu, Activation("silu")),
+    (keras.activations.hard_silu, Activation("hard_silu")),
+)
+
+
+def from_function(function: Callable[[Any], Any]) -> Activation | None:
+    """The kernel for a function of `keras.activations`, if there is one."""
+    return next((kernel for known, kernel in _BY_FUNCTION if function is known), None)
+
+
+class Epilogue(NamedTuple):
+    """`activation(y + residual)`. The residual has y's dtype and, as far as is known, its shape."""
+
+    residual: Any = None
+    activation: Activation = LINEAR
+    may_broadcast: bool = False  # whether sizes unknown while tracing may turn out to differ
+    one_batch: bool = False  # whether only the batch's size is unknown, and both have one source
+
+    def __call__(self, y: Any) -> Any:
+        return self.activation(y if self.residual is None else y + self.residual)

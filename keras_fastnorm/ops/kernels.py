@@ -1,0 +1,96 @@
+"""What a kernel says of itself, and the one place that chooses among kernels."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+VARIABLE = "KERAS_FASTNORM_ROUTE"
+_ROUTES = ("native", "framework", "portable")  # the fastest first
+
+
+class Route(NamedTuple):
+    name: str
+    reason: str = ""  # why it is not the best one for this backend and device
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})" if self.reason else self.name
+
+    def noting(self, note: str) -> "Route":
+        return Route(self.name, "; ".join(filter(None, (self.reason, note))))
+
+
+class Context(NamedTuple):
+    """What the framework is doing around a call."""
+
+    compiled: str = ""  # why a compiler or a converter will see what is emitted
+    may_be_saved: str = ""  # why a file might come to hold it
+    on_cpu: bool = True
+    differentiated: bool = True
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to run an op. `forward` takes the op's spec, and brings its own gradient."""
+
+    route: str
+    forward: Callable[[Any], Any]
+    # Work that it isn't meant for passes it by in silence. All else gives a reason.
+    applies: Callable[[Any, Context], bool] = lambda spec, context: True
+    obstacle: Callable[[Any, Context], str] = lambda spec, context: ""
+    unavailable: Callable[[], str] = lambda: ""
+    plain: bool = False  # whether it emits only ops that compilers and converters know
+    cpu_only: bool = False
+    note: str = ""  # for `report`, whenever it is chosen
+
+
+K = TypeVar("K", bound=Kernel)
+
+
+def forced() -> str:
+    value = os.environ.get(VARIABLE) or "auto"
+    if value not in ("auto", *_ROUTES):
+        raise ValueError(
+            f"Expected {VARIABLE} to be auto, native, framework or portable. Received: {value!r}"
+        )
+    return value
+
+
+def check_forced(table: Sequence[Kernel], backend: str) -> None:
+    """Refuses to pretend that our own kernels run where there are none."""
+    if forced() == _ROUTES[0] != table[0].route:
+        raise ValueError(f"{VARIABLE}=native needs the TensorFlow backend. Received: {backend}")
+
+
+def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, Route]:
+    """The first kernel that can run `spec` here, or None for Keras' own code.
+
+    A forced route rules out the faster ones. It never puts an op where it can't run.
+    """
+    wanted = forced()
+    too_fast = _ROUTES[: _ROUTES.index(wanted)] if wanted != "auto" else ()
+    reasons: list[str] = []
+    ruled_out = ""
+    for kernel in table:
+        elsewhere = kernel.cpu_only and not context.on_cpu and kernel.route != wanted
+        if elsewhere or not kernel.applies(spec, context):
+            continue
+        if kernel.route in too_fast:
+            ruled_out = f"{VARIABLE}={wanted}"
+            continue
+        reason = _obstacle(kernel, spec, context, wanted)
+        if not reason:
+            passed = "; ".join(reasons) or ruled_out
+            return kernel, Route(kernel.route, passed).noting(kernel.note)
+        if reason not in reasons:
+            reasons.append(reason)
+    return None, Route("stock", "; ".join(reasons) or ruled_out)
+
+
+def _obstacle(kernel: Kernel, spec: Any, context: Context, wanted: str) -> str:
+    if not kernel.plain and (context.compiled or context.may_be_saved):
+        return context.compiled or context.may_be_saved
+    problem = kernel.unavailable()
+    if problem and kernel.route == wanted:
+        raise RuntimeError(f"The {wanted} route is not available: {problem}.")
+    return problem or kernel.obstacle(spec, context)
