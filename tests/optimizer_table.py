@@ -7,7 +7,8 @@ import pytest
 from keras import optimizers as stock
 from support import BACKEND, assert_close, normal, to_numpy
 
-from keras_fastnorm import FusedOptimizer, optimizers
+from keras_fastnorm import FusedOptimizer
+from keras_fastnorm.changes import ledger
 
 _ = functools.partial
 WITH_KERNEL = {
@@ -110,4 +111,6 @@ class Twins:
     def check(self, route, tolerance=1e-5):
         results = [([to_numpy(v) for v in vs], state_of(o)) for o, vs in self.sides]
         assert_close(*results, tolerance)
-        assert optimizers.route_of(self.fused).name == route
+        # Only our own code notes a choice, so this shows that the steps went through it.
+        choice = ledger.last_choice(getattr(self.fused, "inner_optimizer", self.fused))
+        assert choice.route.name == route

@@ -53,7 +53,7 @@ class Pass(NamedTuple):
     state: list
 
 
-def forward_backward(layer, inputs, call=None, **kwargs):
+def forward_backward(layer, inputs, call=None, traced=False, **kwargs):
     """One call and the gradients of a fixed random weighting of its outputs."""
     inputs = [ops.convert_to_tensor(x) for x in inputs]
     call = call or (lambda *xs: layer(*xs, **kwargs))
@@ -66,24 +66,28 @@ def forward_backward(layer, inputs, call=None, **kwargs):
             ops.sum(y * ops.convert_to_tensor(normal(tuple(y.shape), 99 + i), dtype_of(y)))
             for i, y in enumerate(wide)
         ]
-        return sum(terms), outputs
+        return sum(ops.cast(term, terms[0].dtype) for term in terms), outputs
 
-    outputs, dxs, dws = _DIFFERENTIATE[BACKEND](layer, loss_of, inputs)
+    outputs, dxs, dws = _DIFFERENTIATE[BACKEND](layer, loss_of, inputs, traced)
     state = [to_numpy(v) for v in layer.non_trainable_weights]
     return Pass(outputs, list(dxs), list(dws), state)
 
 
-def _with_tensorflow(layer, loss_of, inputs):
+def _with_tensorflow(layer, loss_of, inputs, traced):
     import tensorflow as tf
 
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        loss, outputs = loss_of(*inputs)
-    dxs, dws = tape.gradient(loss, (inputs, layer.trainable_weights), unconnected_gradients="zero")
-    return outputs, dxs, [tf.convert_to_tensor(dw) for dw in dws]
+    def run(xs):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            loss, outputs = loss_of(*xs)
+        sources = xs, [weight.value for weight in layer.trainable_weights]
+        dxs, dws = tape.gradient(loss, sources, unconnected_gradients="zero")
+        return outputs, dxs, [tf.convert_to_tensor(dw) for dw in dws]
+
+    return (tf.function(run, autograph=False) if traced else run)(inputs)
 
 
-def _with_torch(layer, loss_of, inputs):
+def _with_torch(layer, loss_of, inputs, traced):
     import torch
 
     inputs = [x.detach().requires_grad_() for x in inputs]
@@ -93,7 +97,7 @@ def _with_torch(layer, loss_of, inputs):
     return outputs, gradients[: len(inputs)], gradients[len(inputs) :]
 
 
-def _with_jax(layer, loss_of, inputs):
+def _with_jax(layer, loss_of, inputs, traced):
     import jax
 
     weights, state = layer.trainable_weights, layer.non_trainable_variables
@@ -104,8 +108,8 @@ def _with_jax(layer, loss_of, inputs):
             loss, outputs = loss_of(*xs)
         return loss, (outputs, [scope.get_current_value(v) for v in state])
 
-    values = [w.value for w in weights]
-    (dxs, dws), (outputs, new_state) = jax.grad(pure, (0, 1), has_aux=True)(inputs, values)
+    run, values = jax.grad(pure, (0, 1), has_aux=True), [w.value for w in weights]
+    (dxs, dws), (outputs, new_state) = (jax.jit(run) if traced else run)(inputs, values)
     for variable, value in zip(state, new_state, strict=True):
         variable.assign(value)
     return outputs, dxs, dws

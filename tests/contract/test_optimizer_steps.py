@@ -5,10 +5,11 @@ import inspect
 import keras
 import numpy as np
 import pytest
+from exact_updates import Exact
 from keras import ops
 from keras.optimizers import LossScaleOptimizer
 from optimizer_table import ALL_OPTIONS, EVERYTHING, RULES, SHAPES, WITH_KERNEL, Twins, adam
-from support import BACKEND, BEST_ROUTE, assert_close, normal
+from support import BACKEND, BEST_ROUTE, assert_close, normal, to_numpy
 
 from keras_fastnorm import FusedOptimizer, optimizers
 
@@ -18,6 +19,20 @@ TRACED = pytest.mark.parametrize("traced", [False, True] if BACKEND == "tensorfl
 @RULES
 def test_fifty_steps(route, make):
     Twins(lambda: make(0.01)).run(50, traced=True).check(route)
+
+
+@RULES
+def test_against_the_equations(route, make):
+    """Where both twins end in Keras' own update, as on JAX, only this can tell right from wrong."""
+    twins = Twins(lambda: make(0.01))
+    optimizer, variables = twins.sides[0]
+    exact = [Exact(optimizer, to_numpy(variable)) for variable in variables]
+    gradients = []
+    twins.run(10, lambda given, step: gradients.append(given) or given).check(route)
+    for step in gradients[:10]:
+        for each, gradient in zip(exact, step, strict=True):
+            each.step(to_numpy(gradient))
+    assert_close(variables, [np.asarray(each.w) for each in exact])
 
 
 def built_in_without_kernel():

@@ -1,0 +1,210 @@
+"""Seeded random models, each as a pair: one to convert, and one of stock layers to judge it by.
+
+To cover a new layer, give `Builder` a method that calls it, and list that in `MOVES`.
+"""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from keras_fastnorm import FusedBatchNormalization
+
+CAP = 1.5
+KINKS = np.float32([0, CAP, 6, -3, 3])
+ACTIVATIONS = [
+    lambda: layers.ReLU(),
+    lambda: layers.ReLU(6.0),
+    lambda: layers.ReLU(CAP),
+    lambda: layers.ReLU(negative_slope=0.25),
+    lambda: layers.ReLU(threshold=CAP),
+    lambda: layers.LeakyReLU(0.1),
+    *(lambda name=name: layers.Activation(name) for name in ("relu", "silu", "hard_silu", "tanh")),
+    *(lambda op=op: op for op in (ops.relu, ops.relu6, ops.silu, ops.leaky_relu)),
+]
+# These keep every shape, wherever the layer is.
+CHANGES = {
+    layers.BatchNormalization: {"epsilon": 0.3, "momentum": 0.1, "center": False, "scale": False},
+    layers.ReLU: {"max_value": CAP, "negative_slope": 0.5, "threshold": CAP},
+    layers.LeakyReLU: {"negative_slope": 0.7},
+    layers.Activation: {"activation": keras.activations.relu6},
+    (layers.Conv2D, layers.DepthwiseConv2D): {"use_bias": False, "activation": ops.tanh},
+}
+
+
+class StockFused(layers.BatchNormalization):
+    def __init__(self, after, **options):
+        super().__init__(**options)
+        self.after = after
+
+    def call(self, inputs, training=None, residual=None):
+        y = super().call(inputs, training=training)
+        return self.after(y if residual is None else y + residual)
+
+
+class Subclassed(layers.Layer):
+    def __init__(self, conv, norm, add, activation):
+        super().__init__()
+        self.conv, self.norm, self.add, self.activation = conv, norm, add, activation
+
+    def call(self, x):
+        y = self.norm(self.conv(x))
+        return self.activation(y if self.add is None else self.add([x, y]))
+
+
+class Builder:
+    """Makes the same draws for both sides."""
+
+    def __init__(self, seed, ours):
+        self.rng, self.ours = np.random.default_rng(seed), ours
+        self.layers, self.margins, self.kinked = [], [], set()
+        self.shape = (self.number(2, 4), *(self.number(3, 10) for _ in "hw"), self.channels())
+        self.model = self.graph(self.shape[1:], self.number(2, 6), most_outputs=3)
+        for weight in (weight for layer in self.layers for weight in layer.weights):
+            values = self.rng.normal(size=weight.shape).astype("float32")
+            if weight.name == "kernel":
+                values /= np.float32(np.prod(weight.shape[:-1]) ** 0.5)
+            weight.assign(0.5 + np.abs(values) if weight.name == "moving_variance" else values)
+
+    def number(self, least, most):
+        return int(self.rng.integers(least, most + 1))
+
+    def chance(self, probability):
+        return bool(self.rng.random() < probability)
+
+    def pick(self, choices):
+        return choices[self.number(0, len(choices) - 1)]
+
+    def channels(self):
+        return self.pick([1, 3, 8, 17, 20])
+
+    def made(self, layer):
+        self.layers.append(layer)
+        return layer
+
+    def graph(self, shape, moves, most_outputs=1):
+        tensors = [keras.Input(shape)]
+        for _ in range(moves):
+            x = tensors[-1] if self.chance(0.8) else self.pick(tensors)
+            tensors += self.pick(MOVES)(self, x, tensors)
+        others = [self.pick(tensors[1:]) for _ in range(self.number(1, most_outputs) - 1)]
+        outputs = list({id(y): y for y in (tensors[-1], *others)}.values())
+        return keras.Model(tensors[0], outputs if len(outputs) > 1 else outputs[0])
+
+    def change_something(self):
+        layer = self.pick(self.layers)
+        options = [x for cls, own in CHANGES.items() if isinstance(layer, cls) for x in own.items()]
+        options.append(("trainable", False))
+        if getattr(layer, "padding", None) == "same" and layer.strides == (1, 1):
+            options += [("dilation_rate", (2, 2))] * 2
+        setattr(layer, *self.pick(options))
+
+    def watch_kinks(self, operation):
+        """On the stock side, notes how close an activation's inputs come to where it bends."""
+        call = operation.call
+
+        def noting(x):
+            distances = ops.abs(ops.subtract(ops.cast(x, "float32")[..., None], KINKS))
+            # What an earlier activation put right on a kink is there on both sides.
+            self.margins.append(ops.min(ops.where(distances == 0, 1.0, distances)))
+            return call(x)
+
+        if not self.ours and id(operation) not in self.kinked:
+            self.kinked.add(id(operation))
+            vars(operation)["call"] = noting
+
+    def new_conv(self, filters, **options):
+        size = self.pick([1, 3, 3, (self.number(1, 5), self.number(1, 5))])
+        options = {"padding": "same", "use_bias": self.chance(0.3), **options}
+        if filters is None:
+            layer = layers.DepthwiseConv2D(size, depthwise_initializer="zeros", **options)
+        else:
+            layer = layers.Conv2D(filters, size, kernel_initializer="zeros", **options)
+        return self.made(layer)
+
+    def norm_options(self):
+        # A large epsilon, so that a channel with hardly any spread doesn't magnify rounding.
+        affine = {"center": self.chance(0.8), "scale": self.chance(0.8)}
+        return {"epsilon": 0.1, "momentum": 0.5, "trainable": self.chance(0.85), **affine}
+
+    def new_norm(self, channels):
+        built = (x for x in self.layers if type(x) is layers.BatchNormalization and x.built)
+        fitting = [x for x in built if x.moving_mean.shape == (channels,)]
+        if fitting and self.chance(0.25):
+            return self.pick(fitting)
+        return self.made(layers.BatchNormalization(**self.norm_options()))
+
+    def new_activation(self, choices=ACTIVATIONS):
+        made = self.pick(choices)()
+        return self.made(made) if isinstance(made, keras.Layer) else made
+
+    def like(self, x, tensors):
+        return self.pick([tensor for tensor in tensors if tensor.shape == x.shape] or [x])
+
+    # Each move gives the tensors that it made, with its output last.
+
+    def convolution(self, x, tensors):
+        options, made = {"strides": self.pick([1, 1, 1, 2, 3])}, []
+        if self.chance(0.3):
+            zeros = [[self.number(0, 2) for _ in "ab"] for _ in "hw"]
+            made.append(x := self.made(layers.ZeroPadding2D(zeros))(x))
+        if min(x.shape[1:3]) >= 5 and self.chance(0.5):
+            options["padding"] = "valid"
+        elif options["strides"] == 1 and self.chance(0.15):
+            options["dilation_rate"] = 2
+        filters = self.pick([None, x.shape[-1], self.channels()])
+        if filters is None and self.chance(0.15):
+            options["depth_multiplier"] = 2
+        return [*made, self.new_conv(filters, **options)(x)]
+
+    def activation(self, x, tensors):
+        y = self.new_activation()(x)
+        self.watch_kinks(y._keras_history.operation)
+        return [y]
+
+    def add(self, x, tensors):
+        operands = [x, self.like(x, tensors)][:: self.pick([1, -1])]
+        if self.chance(0.3):
+            return [operands[0] + operands[1]]
+        if self.chance(0.1):
+            operands.append(self.like(x, tensors))
+        elif self.chance(0.1):
+            operands[1] = layers.GlobalAveragePooling2D(keepdims=True)(operands[1])
+        return [self.made(layers.Add())(operands)]
+
+    def unit(self, x, tensors):
+        made = self.convolution(x, tensors) if self.chance(0.8) else [x]
+        made.append(self.new_norm(made[-1].shape[-1])(made[-1]))
+        for move, probability in ((self.add, 0.5), (self.activation, 0.8)):
+            made += move(made[-1], tensors) if self.chance(probability) else []
+        return made
+
+    def fused(self, x, tensors):
+        name, options = self.pick([None, "relu", "relu6", "silu", "tanh"]), self.norm_options()
+        x = self.convolution(x, tensors)[-1]
+        if self.ours:
+            layer = FusedBatchNormalization(activation=name, **options)
+        else:
+            layer = StockFused(layers.Activation(name), **options)
+            self.watch_kinks(layer.after)
+        residual = {"residual": self.like(x, tensors)} if self.chance(0.5) else {}
+        return [x, self.made(layer)(x, **residual)]
+
+    def nested(self, x, tensors):
+        inner = self.graph(x.shape[1:], 1)
+        y = inner(x)
+        return [y, inner(y)] if y.shape == x.shape and self.chance(0.3) else [y]
+
+    def subclassed(self, x, tensors):
+        channels, add = x.shape[-1], self.made(layers.Add()) if self.chance(0.5) else None
+        conv, norm = self.new_conv(self.pick([None, channels])), self.new_norm(channels)
+        activation = self.new_activation(ACTIVATIONS[:10])
+        y = Subclassed(conv, norm, add, activation)(x)
+        self.watch_kinks(activation)
+        return [y]
+
+
+MOVES = [
+    *[Builder.unit] * 5,
+    *(Builder.convolution, Builder.activation, Builder.add),
+    *(Builder.fused, Builder.nested, Builder.subclassed),
+]
