@@ -104,8 +104,7 @@ def table() -> str:
             page.table([*header, "tracing, s", "our steps' extra memory, MiB"], rows),
             f"Each graph time includes {_call_ms(gradients):.1f} ms that `tf.function` takes to "
             "pass the gradients in, which a step that computes them itself doesn't pay.",
-            "Ops that compute, as traced for the `framework` route that a GPU takes. RMSprop's "
-            "update is one call of an XLA program, whose kernels are not counted:",
+            "Ops that compute, as traced for the `framework` route that a GPU takes without XLA:",
             _gpu_route_table(gradients),
         ]
     )

@@ -5,24 +5,25 @@ import collections
 import keras
 from keras.layers import BatchNormalization
 
-from keras_fastnorm import cudnn, notices, runtime
-from keras_fastnorm.changes import ledger, loss_scaling, precision, traces
+from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
+from keras_fastnorm.changes import ledger, loss_scaling, precision, steps, traces
+from keras_fastnorm.changes.loss_scaling import stepping_optimizer
 from keras_fastnorm.changes.optimizer import fuse
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.compat.optimizer_api import optimizer_of
-from keras_fastnorm.fusion.convert import convert
+from keras_fastnorm.fusion.convert import Depth, convert, trusted_depth
 from keras_fastnorm.fusion.report import describe_optimizer, report
 
 
 class FastNormCallback(keras.callbacks.Callback):
     """Speeds up the model being fitted: its norms, its optimizer and its precision.
 
-    Its changes stay after `fit`. It never changes the global dtype policy or `jit_compile`.
+    Its changes stay after `fit`, but reach no file or export. It never changes the global dtype
+    policy or `jit_compile`.
 
     Args:
-        precision: As for `setup`, but applied to this model's layers. Outputs, preprocessing,
-            your own layers, and all that precedes the first convolution, dense or embedding
-            layer stay float32. Loss scaling is added for float16.
+        precision: As for `setup`, but lent to this model's layers for Keras' own steps, and under
+            "auto" only for training. Raw inputs, outputs and your own layers stay float32. Loss
+            scaling is added for float16.
         persistent: As for `setup`.
         conv_workspace_mb: As for `setup`.
         convert: Whether to apply `convert` to the model.
@@ -54,61 +55,79 @@ class FastNormCallback(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         # Not in on_train_begin: by then the step is made, and BackupAndRestore may have loaded.
         super().set_model(model)
+        if hardware.is_tensorflow_on_a_gpu() and _has_convolved(model):
+            cudnn.note_use(cudnn.WORKSPACE)
         notes = runtime.configure_cudnn(self._persistent, self._conv_workspace_mb)
         if self._convert:
             convert(model)
-        built = model.built
+        loss_scaling.accept_scaled_files(model)
+        built, policy = model.built, self._choose_policy(model, notes)
+        if self._precision is not None and _needs_a_loan(model, policy):
+            loan = precision.open_loan(model, self._precision == "auto")
+            if steps.install(loan):
+                traces.forget(model)
         # On TensorFlow, a model with no Input is built in its first step.
-        ledger.when_built(model, "callback", lambda: self._apply(model, notes, built))
+        ledger.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
 
-    def _apply(self, model: keras.Model, notes: list[str], may_be_traced: bool) -> None:
-        changed = self._set_precision(model, notes)
-        if self._fuse_optimizer and optimizer_of(model) is not None:
-            changed |= fuse(model.optimizer, lasting=False)
+    def _choose_policy(self, model: keras.Model, notes: list[str]) -> str | None:
+        loan = precision.loan_of(model)
+        if self._precision == "auto" and loan is not None and (loan.layers or loan.withdrawn):
+            return None
+        if self._precision is not None and trusted_depth() is not Depth.GRAPHS:
+            notes.append("The precision is left alone, since this Keras is not one that we know.")
+            return None
+        in_use = precision.in_use(model) | {keras.config.dtype_policy().name}
+        return runtime.choose_precision(self._precision, in_use, notes)
+
+    def _apply(
+        self, model: keras.Model, policy: str | None, notes: list[str], may_be_traced: bool
+    ) -> None:
+        loan, changed = precision.loan_of(model), False
+        if loan is not None and self._precision is not None:
+            changed = self._set_precision(loan, policy, notes)
+        if self._fuse_optimizer and (optimizer := stepping_optimizer(model)) is not None:
+            changed |= fuse(optimizer, lasting=False)
         if changed and may_be_traced:
             traces.forget(model)
+        if hardware.is_tensorflow_on_a_gpu() and keras_api.steps_are_compiled(model):
+            notes.append(notices.XLA_ON_A_GPU)
         notices.announce(" ".join([_summary(model), *notes, *traces.notes(model)]))
 
-    def _set_precision(self, model: keras.Model, notes: list[str]) -> bool:
-        if self._precision is None:
-            return False
-        optimizer = optimizer_of(model)
-        # A model that was compiled in mixed_float16 and has no scaler was meant to have none.
-        unscaled = (
-            optimizer is not None
-            and not loss_scaling.is_scaled(optimizer)
-            and (model.dtype_policy.name != "mixed_float16" or precision.was_switched(model))
-        )
-        cannot_scale = unscaled and not loss_scaling.step_scales_loss(model)
-        in_use = precision.in_use(model) | {keras.config.dtype_policy().name}
-        policy = runtime.choose_precision(self._precision, in_use, notes)
-        if policy == "mixed_float16" and cannot_scale and self._precision == "auto":
-            notes.append("The precision is left alone, since train_step doesn't call scale_loss.")
+    def _set_precision(self, loan: precision.Loan, policy: str | None, notes: list[str]) -> bool:
+        model, automatic = loan.model, self._precision == "auto"
+        if policy and automatic and (reason := auto_precision.objection(model, policy)):
+            notes.append(f"The precision is left alone, since {reason}.")
             policy = None
-        try:
-            changed = policy is not None and precision.switch(model, policy)
-        except precision.UnsafeSwitch as problem:
-            runtime.warn(notes, str(problem))
-            changed = False
-        if policy and not changed and policy not in precision.in_use(model):
+        changed = policy is not None and loan.lend(policy, automatic)
+        if policy and policy not in precision.in_use(model):
             notes.append(f"No layer is known to be safe in {policy}.")
-        if not unscaled or "mixed_float16" not in precision.in_use(model):
-            return changed
-        if cannot_scale:
+        if loan.withdrawn:
+            notes.append(f"The precision is left alone, since {loan.withdrawn}.")
+        unscaled = steps.lacks_scaling(model) and not loss_scaling.step_scales_loss(model)
+        if unscaled and "mixed_float16" in precision.in_use(model):
             runtime.warn(
                 notes,
                 "There is no loss scaling, so small float16 gradients will vanish. Pass the loss "
                 "through self.optimizer.scale_loss() in train_step.",
             )
-            return changed
-        loss_scaling.add(model)
-        return True
+        return steps.update_scaling(model) or changed
+
+
+def _has_convolved(model: keras.Model) -> bool:
+    ran = model.train_function or model.test_function or model.predict_function
+    return bool(ran) and any("Conv" in type(x).__name__ for x in keras_api.all_layers(model))
+
+
+def _needs_a_loan(model: keras.Model, policy: str | None) -> bool:
+    in_use = precision.in_use(model)
+    unscaled = "mixed_float16" in in_use and steps.lacks_scaling(model)
+    return unscaled or (policy is not None and in_use != {policy})
 
 
 def _summary(model: keras.Model) -> str:
     policies = precision.in_use(model)
     parts = [" and ".join(sorted(policies - {"float32"})) or "float32"]
-    optimizer = optimizer_of(model)
+    optimizer = stepping_optimizer(model)
     if optimizer is not None and loss_scaling.is_scaled(optimizer):
         parts[0] += " with loss scaling"
     norms = [x for x in keras_api.all_layers(model) if isinstance(x, BatchNormalization)]

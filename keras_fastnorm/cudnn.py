@@ -6,7 +6,7 @@ PERSISTENT = "TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"
 WORKSPACE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"
 
 _ours: dict[str, str] = {}
-_persistent_at_first_use: bool | None = None
+_at_first_use: dict[str, object] = {}
 
 
 def exported(name: str) -> bool:
@@ -34,12 +34,15 @@ def workspace_mb() -> int | None:
     return int(value) if value.isdigit() else None
 
 
-def note_use() -> None:
-    """TensorFlow reads the persistent mode once, at its first fused norm."""
-    global _persistent_at_first_use
-    if _persistent_at_first_use is None:
-        _persistent_at_first_use = persistent()
+_READERS = {PERSISTENT: persistent, WORKSPACE: workspace_mb}
 
 
-def changed_too_late() -> bool:
-    return _persistent_at_first_use not in (None, persistent())
+def note_use(*names: str) -> None:
+    """TensorFlow reads each variable once: at its first fused norm, or its first convolution."""
+    for name in names:
+        _at_first_use.setdefault(name, _READERS[name]())
+
+
+def changed_too_late(name: str) -> bool:
+    now = _READERS[name]()
+    return _at_first_use.get(name, now) != now

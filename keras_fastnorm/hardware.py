@@ -3,8 +3,10 @@
 import platform
 from pathlib import Path
 
+import keras
+
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.native.library import cores
+from keras_fastnorm.cgroups import cores
 
 
 def gpu_capabilities() -> list[tuple[int, ...]]:
@@ -13,6 +15,11 @@ def gpu_capabilities() -> list[tuple[int, ...]]:
 
 def has_gpu() -> bool:
     return bool(gpu_capabilities())
+
+
+def is_tensorflow_on_a_gpu() -> bool:
+    """There Keras turns XLA on by default, unless a strategy is in use."""
+    return keras.backend.backend() == "tensorflow" and has_gpu()
 
 
 def gpu_name() -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import calls, roles, run, specs
+from keras_fastnorm.fusion import calls, convert, roles, run, specs
 from keras_fastnorm.ops import epilogue
 
 
@@ -41,6 +41,8 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
             kwargs = {key: value for key, value in kwargs.items() if not key.startswith("renorm")}
         super().__init__(*args, **kwargs)
         self.activation = keras.activations.get(activation)
+        stock = keras.layers.BatchNormalization
+        self._unseen_obstacle = convert.unseen_obstacle(self, stock, convert.trusted_depth())
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -73,6 +75,9 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # With two tensor arguments, Keras passes each one's mask under that argument's name.
         # As with a norm and an Add, only the input's mask enters the statistics.
         mask = inputs_mask if mask is None else mask
+        if self._unseen_obstacle:
+            y = super().call(inputs, training=training, mask=mask)
+            return self.activation(y if residual is None else y + residual)
         role = _role(self)
         y = calls.normalize(self, run.Arguments(inputs, residual, training, mask), role.activation)
         return self.activation(y) if role.obstacle else y
@@ -88,6 +93,8 @@ FusedBatchNormalization.__name__ = "BatchNormalization"
 
 def _role(layer: FusedBatchNormalization) -> roles.Role:
     """A block that is ready-made. With no activation of its own it may still grow."""
+    if layer._unseen_obstacle:
+        return roles.Role(roles.Kind.OTHER)
     kernel = epilogue.from_function(layer.activation)
     if kernel is None:
         return roles.Role(

@@ -4,6 +4,12 @@ import logging
 import sys
 import warnings
 
+XLA_ON_A_GPU = (
+    "Under XLA, which Keras turns on for a GPU, norms and updates are plain ops that it fuses. "
+    "With jit_compile=False they would run on cuDNN's norm, with its persistent mode, and on fused "
+    "updates. `python -m keras_fastnorm bench --mode=all` tells which is faster."
+)
+
 _warned: set[str] = set()
 
 

@@ -77,7 +77,7 @@ def configure_cudnn(persistent: bool, conv_workspace_mb: int | None) -> list[str
     cudnn.assign(cudnn.PERSISTENT, "1" if persistent else None)
     if cudnn.persistent() != persistent:
         notes.append(f"The exported {cudnn.PERSISTENT} wins over persistent={persistent}.")
-    elif cudnn.changed_too_late():
+    elif cudnn.changed_too_late(cudnn.PERSISTENT):
         warn(
             notes,
             "The persistent mode can't change now: TensorFlow read it at its first fused norm. "
@@ -88,6 +88,13 @@ def configure_cudnn(persistent: bool, conv_workspace_mb: int | None) -> list[str
         cudnn.assign(cudnn.WORKSPACE, str(conv_workspace_mb))
         if cudnn.workspace_mb() != conv_workspace_mb:
             notes.append(f"The exported {cudnn.WORKSPACE} wins over {conv_workspace_mb=}.")
+        elif cudnn.changed_too_late(cudnn.WORKSPACE):
+            warn(
+                notes,
+                "conv_workspace_mb can't change now: TensorFlow read it at its first convolution. "
+                "Call keras_fastnorm.setup() before any model runs, or export "
+                f"{cudnn.WORKSPACE}={conv_workspace_mb}.",
+            )
     return notes
 
 

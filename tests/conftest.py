@@ -40,7 +40,7 @@ def clean_process(monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr(cudnn, "_ours", {})
-    monkeypatch.setattr(cudnn, "_persistent_at_first_use", None)
+    monkeypatch.setattr(cudnn, "_at_first_use", {})
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")

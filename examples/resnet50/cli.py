@@ -49,8 +49,10 @@ def _start(train: Trainer) -> None:
     task = tf_config.read(chosen.distribution_strategy)
     source = data.load(chosen.data_dir, with_validation=not chosen.skip_eval)
 
-    # These are read once, on import. oneDNN is off by default on some CPUs that it speeds up.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # These are read once, on import. oneDNN is off by default on some CPUs that it speeds up,
+    # but there it takes minutes for a batch of one image.
+    if chosen.batch_size is None or chosen.batch_size > task.workers:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     with _model_dir(chosen.model_dir, task) as model_dir:

@@ -47,7 +47,9 @@ class Run:
         )
         self.configuration = self._configuration()
         self._check()
-        self.data = Pipeline(source, self.image_size, self.batch_size, options.seed)
+        self.data = Pipeline(
+            source, self.image_size, self.batch_size, options.seed, self.cluster.replicas
+        )
         self._announce()
 
         keras.utils.set_random_seed(options.seed)

@@ -1,7 +1,7 @@
 """What a backend provides. The defaults need nothing but `keras.ops`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ _SIGNS = (
 
 class Devices:
     exhaustion: tuple[type[Exception], ...] = (MemoryError,)
-    general_error: type[Exception] = RuntimeError
+    general_errors: tuple[type[Exception], ...] = (RuntimeError,)
 
     def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
         """The name and compute capability of each GPU that the backend may use."""
@@ -43,7 +43,7 @@ class Devices:
 
     def is_exhaustion(self, error: Exception) -> bool:
         hinted = any(sign in str(error).lower() for sign in _SIGNS)
-        general = isinstance(error, self.general_error)
+        general = isinstance(error, self.general_errors)
         return isinstance(error, self.exhaustion) or (general and hinted)
 
     def peak_during(self, work: Callable[[], object]) -> float:
@@ -73,8 +73,8 @@ class Backend:
     # Why the native kernels didn't load. None if it has no binding of them.
     native_problem: Callable[[], str] | None = None
 
-    # For work on a tensor, called for training or not.
-    context: Callable[[Any, bool], Context] = lambda tensor, training: Context()
+    # For work on some tensors and variables, called for training or not.
+    context: Callable[[Sequence[Any], bool], Context] = lambda operands, training: Context()
     # Whether a tensor is part of the graph being traced, which prunes what goes unused.
     is_traced: Callable[[Any], bool] = lambda tensor: False
     # Whether a compiler is reading our Python code, which must then keep no state.

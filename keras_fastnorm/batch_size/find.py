@@ -1,5 +1,6 @@
 """The largest batch that trains within memory."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable
@@ -10,12 +11,16 @@ import numpy as np
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.batch_size import memory, size_search, trial
-from keras_fastnorm.compat import graph_api, trainer_api
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import graph_api, keras_api, trainer_api
 
 # The second step meets what the first left behind, as every later one does.
 _STEPS = 2
 # The host holds a batch, its tensor, and the next ones that `fit` fetches ahead.
 _HOST_COPIES = 4
+# A GPU's kernels index with 32 bits, and TensorFlow's abort the process. The search tries sizes a
+# ninth above its cap.
+_MOST_ELEMENTS = 0.89 * 2**31
 
 
 def find_batch_size(
@@ -50,22 +55,38 @@ def find_batch_size(
     _check_positive("memory_limit_mb", memory_limit_mb, numbers.Real, "number")
     _check_positive("max_batch_size", max_batch_size, numbers.Integral, "integer")
     samples = _as_arrays(x, y)
-    replicas = _replicas(model)
+    replicas, unit = _replicas(model), _shards()
+
+    if max_batch_size is not None and max_batch_size < unit:
+        raise ValueError(
+            f"Expected `max_batch_size` to give each of the distribution's {unit} shards a sample. "
+            f"Received: max_batch_size={max_batch_size}"
+        )
 
     sample_mb = sum(array[:1].nbytes for array in _leaves(samples)) / memory.MB
-    cap = min(memory.available_mb() / max(_HOST_COPIES * sample_mb, 1e-6), 2**30)
-    cap = max(1, int(min(cap, (max_batch_size or math.inf) / replicas)))
+    cap = min(memory.available_mb() / max(_HOST_COPIES * sample_mb * unit, 1e-6), 2**30)
+    cap = min(cap, (max_batch_size or math.inf) / (replicas * unit))
+
+    def batch(size: int) -> Any:
+        return _batch(samples, size * unit)
+
     try:
-        with trial.undone(model, _batch(samples, 1)) as restore:
-            size = _search(model, samples, restore, memory_limit_mb or math.inf, cap)
+        with trial.undone(model, batch(1)) as restore:
+            if BACKEND.devices.on_gpu(model):
+                cap = min(cap, _MOST_ELEMENTS / _largest_tensor(model, _batch(samples, 1)))
+            size = _search(model, batch, restore, memory_limit_mb or math.inf, max(1, int(cap)))
     finally:
         memory.release()
         BACKEND.devices.release()
-    return int(min(size * replicas, max_batch_size or math.inf))
+    return int(min(size * replicas * unit, max_batch_size or math.inf))
 
 
 def _search(
-    model: keras.Model, samples: Any, restore: Callable[[], None], limit: float, cap: int
+    model: keras.Model,
+    make_batch: Callable[[int], Any],
+    restore: Callable[[], None],
+    limit: float,
+    cap: int,
 ) -> int:
     """The size for one replica: `train_on_batch` gives each the whole batch."""
     on_gpu = BACKEND.devices.on_gpu(model)
@@ -75,7 +96,7 @@ def _search(
     def fits(size: int) -> bool:
         nonlocal failure
         try:
-            batch = _batch(samples, size)
+            batch = make_batch(size)
             for _ in range(_STEPS):
                 model.train_on_batch(*batch)
             return True
@@ -152,6 +173,26 @@ def _kept_for_backward_mb(model: keras.Layer) -> float:
     return nested + sum(kept.values())
 
 
+def _largest_tensor(model: keras.Model, batch: Any) -> int:
+    """The most elements that one sample puts into a layer's input or output, at any depth."""
+    sizes = [array.size for array in _leaves(batch)]
+
+    def measuring(call: Callable[..., Any]) -> Callable[..., Any]:
+        def measure(*args: Any, **kwargs: Any) -> Any:
+            outputs = call(*args, **kwargs)
+            shapes = (y.shape for y in keras.tree.flatten(outputs) if keras.ops.is_tensor(y))
+            sizes.extend(math.prod(n or 1 for n in shape) for shape in shapes)
+            return outputs
+
+        return measure
+
+    with contextlib.ExitStack() as stack:
+        for layer in keras_api.all_layers(model)[1:]:
+            stack.enter_context(ledger.replaced(layer, "call", measuring(layer.call)))
+        keras_api.trial_call(model, batch[0])
+    return max(*sizes, 1)
+
+
 def _size_mb(tensor: Any) -> float:
     """Takes an unknown dimension as 1, and a type with no width in its name as one byte."""
     dtype = keras.backend.standardize_dtype(tensor.dtype)
@@ -211,6 +252,15 @@ def _check_positive(name: str, value: Any, kind: type, noun: str) -> None:
         raise TypeError(message)
     if not value > 0:  # type: ignore[operator]
         raise ValueError(message)
+
+
+def _shards() -> int:
+    """Into how many equal parts a `keras.distribution` cuts each batch."""
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        return 1
+    mesh = distribution.device_mesh
+    return int(dict(zip(mesh.axis_names, mesh.shape, strict=True))[distribution.batch_dim_name])
 
 
 def _replicas(model: keras.Model) -> int:

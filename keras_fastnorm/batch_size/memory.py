@@ -9,17 +9,17 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from keras_fastnorm import cgroups
+
 MB = 2**20
 
-_PROC = Path("/proc")
-_CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.002
 
 
 def peak_mb() -> float:
     """The most resident memory that this process has held."""
     # Not getrusage where there is a choice: on Linux it starts from the parent's peak.
-    if kilobytes := _field(_PROC / "self/status", "VmHWM"):
+    if kilobytes := _field(cgroups.PROC / "self/status", "VmHWM"):
         return kilobytes / 1024
     import resource
 
@@ -29,13 +29,13 @@ def peak_mb() -> float:
 
 def resident_mb() -> float:
     """The resident memory now, or its peak on a system that tells only that."""
-    kilobytes = _field(_PROC / "self/status", "VmRSS")
+    kilobytes = _field(cgroups.PROC / "self/status", "VmRSS")
     return kilobytes / 1024 if kilobytes else peak_mb()
 
 
 def available_mb() -> float:
     """What the machine and every enclosing cgroup have left; infinite where that is unknown."""
-    free = _field(_PROC / "meminfo", "MemAvailable")
+    free = _field(cgroups.PROC / "meminfo", "MemAvailable")
     return min([math.inf if free is None else free / 1024, *_cgroup_headrooms()])
 
 
@@ -69,33 +69,19 @@ def release() -> None:
 
 
 def _cgroup_headrooms() -> Iterator[float]:
-    for line in _read(_PROC / "self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:  # version 2
-            root, limits = _CGROUPS, ["memory.max", "memory.high"]
-            usage, cache = "memory.current", "inactive_file"
-        elif "memory" in controllers.split(","):
-            root, limits = _CGROUPS / "memory", ["memory.limit_in_bytes"]
-            usage, cache = "memory.usage_in_bytes", "total_inactive_file"
+    for folder, version in cgroups.folders("memory"):
+        if version == 2:
+            limits, usage, cache = ["memory.max", "memory.high"], "memory.current", "inactive_file"
         else:
-            continue
-        # A parent's limit binds too, and a container may see its own group as the root.
-        group = Path(path.lstrip("/"))
-        for folder in (root / part for part in (group, *group.parents)):
-            for name in limits:
-                with contextlib.suppress(ValueError):  # no such file, or "max"
-                    room = int(_read(folder / name)) - int(_read(folder / usage))
-                    yield max(0, room + (_field(folder / "memory.stat", cache) or 0)) / MB
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+            limits, usage = ["memory.limit_in_bytes"], "memory.usage_in_bytes"
+            cache = "total_inactive_file"
+        for name in limits:
+            with contextlib.suppress(ValueError):  # no such file, or "max"
+                room = int(cgroups.read(folder / name)) - int(cgroups.read(folder / usage))
+                yield max(0, room + (_field(folder / "memory.stat", cache) or 0)) / MB
 
 
 def _field(path: Path, name: str) -> int | None:
     """The number after `name` in a file of one figure a line."""
-    rows = (line.replace(":", " ").split() for line in _read(path).splitlines())
+    rows = (line.replace(":", " ").split() for line in cgroups.read(path).splitlines())
     return next((int(row[1]) for row in rows if row[:1] == [name]), None)

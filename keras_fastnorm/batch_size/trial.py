@@ -12,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import loss_scaling
 from keras_fastnorm.compat import keras_api, trainer_api
 
 
@@ -22,6 +23,10 @@ def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
     Yields a function that restores the variables early, for after a step that failed halfway.
     """
     optimizers = _optimizers_in(model)
+    if (scaler := loss_scaling.stepping_optimizer(model)) is not loss_scaling.users_optimizer(
+        model
+    ):
+        optimizers.append(scaler)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, model, "train_function", model.train_function)
         model.train_function = None

@@ -3,14 +3,16 @@
 Each asks in every step what it may do, since the user can change the optimizer at any time.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.optimizers import LossScaleOptimizer
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
+from keras_fastnorm.changes import ledger, trust
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context, Route
@@ -23,16 +25,50 @@ _Hooks = dict[str, Callable[..., Any]]
 def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
     """Returns whether anything changed. `revert` leaves a lasting fusion."""
     scales = isinstance(optimizer, LossScaleOptimizer)
-    changed = scales and fuse(optimizer.inner_optimizer, lasting)
-    if is_fused(optimizer):
+    inner = optimizer.inner_optimizer if scales else optimizer
+    changed = scales and fuse(inner, lasting)
+    if is_fused(optimizer) or (scales and not is_fused(inner)):
         return changed
+    if trust.is_unseen() and not _agrees(optimizer):
+        _note(optimizer, Route("stock", trust.difference(f"{type(optimizer).__name__}'s step")))
+        return changed
+    _install(optimizer, lasting)
+    return True
+
+
+def _install(optimizer: keras.Optimizer, lasting: bool) -> None:
+    scales = isinstance(optimizer, LossScaleOptimizer)
     ledger.note_change(optimizer, _FUSED, lambda: None, lasting)
     hooks = {} if scales else _where_stock(optimizer, _update_hook(optimizer))
     if BACKEND.all_finite is not None:
         hooks |= _scaler_hooks(optimizer, BACKEND.all_finite) if scales else _step_hooks(optimizer)
     for name, hook in hooks.items():
         ledger.patch(optimizer, name, hook, lasting)
-    return True
+
+
+def _agrees(optimizer: keras.Optimizer) -> bool:
+    """With the user's own settings, some of which we may not know."""
+    scales = isinstance(optimizer, LossScaleOptimizer)
+    if scales and BACKEND.all_finite is None:  # then it gets no hooks
+        return True
+    inner = optimizer.inner_optimizer if scales else optimizer
+    names = optimizer_api.arguments(type(inner)) - {"name", "learning_rate"}
+    settings = {name: getattr(inner, name) for name in sorted(names) if hasattr(inner, name)}
+    run = functools.partial(_probe, type(inner), settings, scales)
+    return trust.agrees((type(inner), repr(settings), scales), run)
+
+
+def _probe(cls: type, settings: dict[str, Any], scales: bool, fused: bool) -> list[Any]:
+    """A few steps, on gradients from far below any epsilon to far above any clipping."""
+    inner = cls(learning_rate=0.1, **settings)
+    optimizer = LossScaleOptimizer(inner, 2.0, 2) if scales else inner
+    for each in {inner, optimizer} if fused else ():
+        _install(each, lasting=False)
+    variables = [keras.Variable(np.cos(np.arange(12, dtype="float32")).reshape(3, 4))]
+    for step in range(2 + (inner.gradient_accumulation_steps or 1)):
+        gradient = np.logspace(-9, 1, 12) * np.sin(np.arange(12) * (step + 2) + 1)
+        optimizer.apply([keras.ops.array(gradient.reshape(3, 4), "float32")], variables)
+    return [*variables, *optimizer.variables]
 
 
 def is_fused(optimizer: keras.Optimizer) -> bool:
@@ -40,7 +76,7 @@ def is_fused(optimizer: keras.Optimizer) -> bool:
 
 
 def choose(step: Step, context: Context | None = None) -> tuple[UpdateKernel, Route]:
-    context = context or BACKEND.context(next(iter(step.variables), None), True)
+    context = context or BACKEND.context(step.variables[:1] or [None], True)
     kernel, route = kernels.select(BACKEND.updates, step, context)
     assert kernel is not None, "each table ends on the reference"
     return kernel, route

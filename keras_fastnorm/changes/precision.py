@@ -1,185 +1,201 @@
-"""Mixed precision for a model that is already built: which layers may switch, and switching them.
+"""A precision that is lent to a model's layers for Keras' own steps.
 
-Half precision would spoil raw inputs (bfloat16 turns the id 1001 into 1000, and float16 turns 1e5
-into infinity) and losses. So it starts at the first convolution, dense or embedding layer, and
-ends before the output. Only stock layers are switched, since we can't know what others need.
+Anywhere else they keep the user's policies: in files, exports, direct calls, and other models
+that share them. So none of those needs to know of us.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras import DTypePolicy
 
-from keras_fastnorm.changes import ledger
-from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.changes import ledger, narrowing
+from keras_fastnorm.changes.dataflow import Dataflow
+from keras_fastnorm.compat import keras_api
 
-
-def _classes(names: str, ranks: Sequence[str] = ("",)) -> set[type]:
-    return {getattr(keras.layers, name.format(rank)) for name in names.split() for rank in ranks}
-
-
-_ENTRIES = (
-    _classes("Dense EinsumDense Embedding")
-    | _classes("Conv{}D Conv{}DTranspose", "123")
-    | _classes("DepthwiseConv{}D SeparableConv{}D", "12")
-)
-_FOLLOWERS = (
-    {FusedBatchNormalization}
-    | _classes("BatchNormalization LayerNormalization GroupNormalization")
-    | _classes("Activation ReLU LeakyReLU PReLU ELU Dropout Identity Flatten Reshape Permute")
-    | _classes("Add Subtract Multiply Average Maximum Minimum Concatenate")
-    | _classes("MaxPooling{}D AveragePooling{}D GlobalMaxPooling{}D GlobalAveragePooling{}D", "123")
-    | _classes("ZeroPadding{}D Cropping{}D UpSampling{}D SpatialDropout{}D", "123")
-)
-_WIDE_ACTIVATIONS = (
-    keras.activations.softmax,
-    keras.activations.log_softmax,
-    keras.activations.exponential,
-)
 _SWITCHABLE = ("float32", "mixed_float16", "mixed_bfloat16")
-_SWITCHED = "precision"
+_LOAN, _LENT = "loan", "precision"
+
+
+class Loan:
+    """One model's lent policy.
+
+    Attributes:
+        automatic: Whether we chose it. Then only training uses it, and an overflow ends it.
+        trusts_images: False once a batch has shown that the inputs don't hold images.
+        withdrawn: Why the layers have their own policies again, if they have.
+        version: Counts the changes, after each of which a step must be made again.
+    """
+
+    def __init__(self, model: keras.Model, automatic: bool) -> None:
+        self.model, self.policy = model, DTypePolicy("float32")
+        self.layers: list[keras.Layer] = []
+        self._safe_for_any_input: list[keras.Layer] = []
+        self.automatic, self.trusts_images, self.has_warned = automatic, True, False
+        self.withdrawn = ""
+        self.version = self.open_calls = 0
+        # Made once, since torch.compile starts again for each new function.
+        self._call = functools.wraps(model.call, updated=())(lambda *a, **k: self._counted(*a, **k))
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.layers) and not self.withdrawn
+
+    def lend(self, policy: str, automatic: bool) -> bool:
+        """Moves the model to `policy`, as far as is safe. Returns whether anything changed.
+
+        Raises:
+            ValueError: If the policy needs other variables than the model has.
+        """
+        if policy not in _SWITCHABLE:
+            _check_variables(self.model, policy)
+            return False
+        if policy == "float32":
+            safe = self._safe_for_any_input = _computing_layers(self.model)
+        else:
+            flow = Dataflow(self.model)  # not later: in a step on JAX the variables are empty
+            safe = narrowing.safe_layers(flow, self.trusts_images)
+            self._safe_for_any_input = narrowing.safe_layers(flow, False)
+        others, pinned = set(_SWITCHABLE) - {policy}, _pinned(self.model)
+        chosen = [x for x in safe if own_policy(x).name in others and id(x) not in pinned]
+        if chosen == self.layers and all(map(self._holds, chosen)):
+            same = (policy, automatic) == (self.policy.name, self.automatic)
+            if not chosen or (same and not self.withdrawn):
+                return False
+        for layer in filter(self._holds, self.layers):
+            _give_back(layer)
+        self.policy, self.layers, self.automatic = DTypePolicy(policy), chosen, automatic
+        self.withdraw("")
+        for layer in chosen:
+            layer.dtype_policy = _Lent(own_policy(layer), self)
+            ledger.note_change(layer, _LENT, functools.partial(_give_back, layer))
+            ledger.patch(layer, keras_api.BEFORE_QUANTIZING, functools.partial(_quantizing, layer))
+        return True
+
+    def distrust_images(self) -> bool:
+        """Takes back what was lent on the strength of an input's shape. Returns whether any was."""
+        self.trusts_images = False
+        unsafe = set(self.layers) - set(self._safe_for_any_input)
+        for layer in filter(self._holds, unsafe):
+            _give_back(layer)
+        self.layers = [layer for layer in self.layers if layer not in unsafe]
+        self.version += bool(unsafe)
+        return bool(unsafe)
+
+    def withdraw(self, why: str) -> None:
+        self.withdrawn = why
+        self.version += 1
+
+    def _holds(self, layer: keras.Layer) -> bool:
+        return type(layer.dtype_policy) is _Lent and layer.dtype_policy.loan is self
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Only within the model's own `call`: a user's `train_step` may call its parts too."""
+        self._inner = self.model.call
+        with ledger.replaced(self.model, "call", self._call):
+            yield
+
+    def _counted(self, *args: Any, **kwargs: Any) -> Any:
+        self.open_calls += 1
+        try:
+            return self._inner(*args, **kwargs)
+        finally:
+            self.open_calls -= 1
+
+
+class _Lent(DTypePolicy):
+    """The lent policy in a step, and when a layer is asked what it trains in. Else the user's."""
+
+    def __init__(self, own: DTypePolicy, loan: Loan) -> None:
+        super().__init__(own.name)
+        self.own, self.loan = own, loan
+
+    def _present(self) -> DTypePolicy:
+        lent = self.loan.open_calls or not keras_api.in_a_call()
+        return self.loan.policy if lent and not self.loan.withdrawn else self.own
+
+    @property
+    def name(self) -> str:
+        return str(self._present().name)
+
+    @property
+    def compute_dtype(self) -> str:
+        return str(self._present().compute_dtype)
+
+    def convert_input(self, x: Any, autocast: bool, dtype: str) -> Any:
+        # Keras asks for `dtype` before it notes that a call has begun.
+        dtype = dtype if self.loan.open_calls else self.own.compute_dtype
+        return self.own.convert_input(x, autocast, dtype)
+
+    # Keras writes these two into files.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.own)
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(self.own.get_config())
+
+    def __repr__(self) -> str:
+        return repr(self._present())
+
+
+def loan_of(model: keras.Layer) -> Loan | None:
+    return ledger.memory(model)[_LOAN] if ledger.is_changed(model, _LOAN) else None
+
+
+def open_loan(model: keras.Model, automatic: bool) -> Loan:
+    if (loan := loan_of(model)) is None:
+        loan = ledger.memory(model)[_LOAN] = Loan(model, automatic)
+        ledger.note_change(model, _LOAN, lambda: None)
+    return loan
+
+
+def own_policy(layer: keras.Layer) -> DTypePolicy:
+    policy = layer.dtype_policy
+    return policy.own if type(policy) is _Lent else policy
 
 
 def in_use(model: keras.Model) -> set[str]:
-    return {layer.dtype_policy.name for layer in _computing_layers(model)}
+    """The policies that the model trains in."""
+    with keras_api.outside_any_call():
+        return {layer.dtype_policy.name for layer in _computing_layers(model)}
 
 
-def was_switched(layer: keras.Layer) -> bool:
-    return ledger.is_changed(layer, _SWITCHED)
+def _give_back(layer: keras.Layer) -> None:
+    """A policy that the user has set since is theirs, and stays."""
+    layer.dtype_policy = own_policy(layer)
+
+
+def _quantizing(layer: keras.Layer, mode: str, _: str) -> None:
+    """A quantized policy is named after the one before it, and is saved."""
+    _give_back(layer)
+    ledger.stock(layer, keras_api.BEFORE_QUANTIZING)(mode, layer.compute_dtype)
 
 
 def _computing_layers(model: keras.Model) -> list[keras.Layer]:
     return [x for x in keras_api.all_layers(model) if not isinstance(x, keras.layers.InputLayer)]
 
 
-def switch(model: keras.Model, policy: str) -> bool:
-    """Moves a model to `policy`, as far as is safe. Returns whether anything changed.
+def _pinned(model: keras.Model) -> set[int]:
+    """The ids of the layers that the user gave a dtype.
 
-    Raises:
-        ValueError: If the policy needs other variables than the model has.
-        UnsafeSwitch: If the model's own code doesn't work in it. Nothing has changed then.
+    The others share the policy object that was the global one, as models and inputs do.
     """
-    if policy not in _SWITCHABLE:
-        if any(w.dtype != policy for w in model.trainable_weights):
-            raise ValueError(
-                f"A built model can't move to {policy}, which would change its variables' dtype. "
-                f"Use a mixed policy, or call keras_fastnorm.setup({policy!r}) before building it."
-            )
-        return False
-    layers = _computing_layers(model) if policy == "float32" else _safe_layers(model)
-    before = {
-        x: x.dtype_policy for x in layers if x.dtype_policy.name in set(_SWITCHABLE) - {policy}
-    }
-    own_code = [x for x in keras_api.all_layers(model) if _is_subclassed_model(x)]
-    for layer in before:
-        layer.dtype_policy = policy
-    if before and own_code and policy != "float32" and not keras_api.trial_call(model):
-        for layer, old in before.items():
-            layer.dtype_policy = old
-        raise UnsafeSwitch(
-            f"The precision is left alone: {type(own_code[0]).__name__}.call failed a trial in "
-            f"{policy}. Call keras_fastnorm.setup() before building the model instead."
+    layers = keras_api.all_layers(model)
+    holders = [x for x in layers if isinstance(x, keras.Model | keras.layers.InputLayer)]
+    defaults = {id(keras.config.dtype_policy()), *(id(own_policy(x)) for x in holders)}
+    own = [x for x in layers if id(own_policy(x)) not in defaults]
+    return {id(x) for x in own if not keras_api.came_from_config(x)}
+
+
+def _check_variables(model: keras.Model, policy: str) -> None:
+    if any(w.dtype != policy for w in model.trainable_weights):
+        raise ValueError(
+            f"A built model can't move to {policy}, which would change its variables' dtype. "
+            f"Use a mixed policy, or call keras_fastnorm.setup({policy!r}) before building it."
         )
-    for layer, old in before.items():
-        _note_switch(layer, old)
-    return bool(before)
-
-
-def _note_switch(layer: keras.Layer, old: Any) -> None:
-    """A policy that the user sets after ours is theirs, and stays."""
-    memory, new = ledger.memory(layer), layer.dtype_policy
-    original, ours = memory.get(_SWITCHED, (old, old))
-    original = original if old is ours else old
-    memory[_SWITCHED] = original, new
-
-    def undo() -> None:
-        if layer.dtype_policy is new:
-            layer.dtype_policy = original
-
-    ledger.note_change(layer, _SWITCHED, undo)
-
-
-class UnsafeSwitch(Exception):
-    pass
-
-
-def _is_subclassed_model(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.Model) and graph_api.graph_of(layer) is None
-
-
-def _safe_layers(model: keras.Model) -> list[keras.Layer]:
-    verdicts: dict[keras.Layer, bool] = {}
-    _visit(model, False, True, verdicts)
-    safe = [layer for layer, verdict in verdicts.items() if verdict]
-    # `compile` adds loss scaling by the model's own policy. A graph model ignores it otherwise,
-    # but a subclassed one would cast its inputs to it.
-    return [*safe, model] if safe and not _is_subclassed_model(model) else safe
-
-
-def _visit(layer: Any, entered: bool, last: bool, verdicts: dict[keras.Layer, bool]) -> bool:
-    """Judges one call, and returns whether its output comes after an entry layer.
-
-    Args:
-        layer: What is called.
-        entered: Whether all its inputs come after an entry layer.
-        last: Whether it gives one of the model's outputs.
-        verdicts: Gains the layer. A shared one must be safe in all its calls.
-    """
-    if isinstance(layer, keras.Model):
-        graph = graph_api.graph_of(layer)
-        if graph is not None:
-            return _visit_graph(graph, entered, last, verdicts)
-        order = _call_order(layer)
-        for index, child in enumerate(order):
-            entered = _visit(child, entered, last and index == len(order) - 1, verdicts)
-        return entered
-    entry = type(layer) in _ENTRIES
-    if entry or type(layer) in _FOLLOWERS:
-        safe = (entry or entered) and not last and _has_safe_activation(layer)
-        verdicts[layer] = verdicts.get(layer, True) and safe
-    inner = keras_api.all_layers(layer) if isinstance(layer, keras.Layer) else []
-    return entered or any(type(x) in _ENTRIES for x in inner)
-
-
-def _visit_graph(graph: Any, entered: bool, last: bool, verdicts: dict[keras.Layer, bool]) -> bool:
-    nodes = graph_api.nodes_of(graph)
-    final = {id(tensor) for tensor in graph.outputs} if last else set()
-    for node in reversed(nodes):
-        # An op has no policy, so its output is as narrow as its inputs.
-        if not isinstance(node.operation, keras.Layer) and final & set(map(id, node.outputs)):
-            final.update(map(id, node.input_tensors))
-    after = {id(tensor) for tensor in graph.inputs} if entered else set()
-    for node in nodes:
-        floats = [t for t in node.input_tensors if keras.backend.is_float_dtype(t.dtype)]
-        inputs_entered = bool(floats) and all(id(tensor) in after for tensor in floats)
-        is_final = any(id(tensor) in final for tensor in node.outputs)
-        if _visit(node.operation, inputs_entered, is_final, verdicts):
-            after.update(map(id, node.outputs))
-    return all(id(tensor) in after for tensor in graph.outputs)
-
-
-def _has_safe_activation(layer: keras.Layer) -> bool:
-    activation = getattr(layer, "activation", keras.activations.linear)
-    stock = getattr(activation, "__module__", "").startswith("keras.")
-    return stock and activation not in _WIDE_ACTIVATIONS
-
-
-def _call_order(model: keras.Model) -> list[keras.Layer]:
-    """A subclassed model's layers in the order of a trial call; none if that fails."""
-    order: list[keras.Layer] = []
-    with contextlib.ExitStack() as stack:
-        for child in keras_api.children(model):
-            stack.enter_context(ledger.replaced(child, "call", _recording(child, order)))
-        return order if keras_api.trial_call(model) else []
-
-
-def _recording(layer: keras.Layer, order: list[keras.Layer]) -> Callable[..., Any]:
-    call = layer.call
-
-    def record(*args: Any, **kwargs: Any) -> Any:
-        order.append(layer)
-        return call(*args, **kwargs)
-
-    return record

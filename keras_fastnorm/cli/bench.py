@@ -10,10 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from keras_fastnorm import hardware
 from keras_fastnorm.cli import contenders, doctor, pairing
-from keras_fastnorm.cli.contenders import Result
-from keras_fastnorm.cli.workloads import Workload
+from keras_fastnorm.cli.contenders import Contender, Result
+from keras_fastnorm.cli.workloads import Workload, resolved
 
 _SIDES = ("stock", "fused")
 _LINES = (
@@ -28,10 +27,7 @@ _LINES = (
 def run(workload: Workload, rounds: int, as_json: bool) -> int:
     """Returns the exit status: 1 if the two sides' losses differ."""
     workload = workload.checked()
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(workload.model, total=2 * (rounds + 2))
-        sides = {side: workload.contender(side == "fused") for side in _SIDES}
-        results = contenders.race(sides, rounds, lambda: progress.advance(task))
+    results = race(workload.model, {s: workload.contender(s == "fused") for s in _SIDES}, rounds)
     summary = summarize(workload, results)
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
     if not summary["same_loss"]:
@@ -39,9 +35,15 @@ def run(workload: Workload, rounds: int, as_json: bool) -> int:
     return 0 if summary["same_loss"] else 1
 
 
+def race(title: str, entries: dict[str, Contender], rounds: int) -> dict[str, Result]:
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(title, total=len(entries) * (rounds + 2))
+        return contenders.race(entries, rounds, lambda: progress.advance(task))
+
+
 def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
     stock, fused = (results[side] for side in _SIDES)
-    precision = hardware.best_precision() if workload.precision == "auto" else workload.precision
+    precision = resolved(workload.precision)
     return {
         **asdict(workload),
         "precision": precision,
@@ -69,13 +71,16 @@ def _figures(result: Result, batch_size: int) -> dict[str, float | None]:
     }
 
 
-def _table(summary: dict[str, Any]) -> str:
+def heading(summary: dict[str, Any]) -> list[str]:
     size = f", {summary['image_size']} px" if summary["image_size"] else ""
-    lines = [
+    return [
         "{model}, batch {batch_size}{size}, {precision}, {mode}".format(**summary, size=size),
         "; ".join(f"{name}: {value}" for name, value in summary["environment"].items()),
-        f"\n{'':18}{'stock':>12}{'fused':>12}",
     ]
+
+
+def _table(summary: dict[str, Any]) -> str:
+    lines = [*heading(summary), f"\n{'':18}{'stock':>12}{'fused':>12}"]
     for label, key, style in _LINES:
         values = (math.nan if summary[s][key] is None else summary[s][key] for s in _SIDES)
         lines.append(f"{label:18}" + "".join(f"{value:>12{style}}" for value in values))

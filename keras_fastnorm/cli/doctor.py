@@ -8,7 +8,7 @@ import warnings
 
 import keras
 
-from keras_fastnorm import cudnn, hardware
+from keras_fastnorm import cudnn, hardware, notices
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.cli import self_test
 from keras_fastnorm.native import library
@@ -33,7 +33,7 @@ def run() -> int:
         kernels, advice = _kernels()
         facts |= kernels
         try:
-            outcome = self_test.run()
+            outcome = self_test.run(jit=hardware.is_tensorflow_on_a_gpu())
         except Exception as error:  # a doctor reports
             passed, facts["self-test"] = False, f"FAILED: {' '.join(str(error).split())[:300]}"
         else:
@@ -74,9 +74,13 @@ def _advice() -> list[str]:
     on_tensorflow = keras.backend.backend() == "tensorflow"
     if on_tensorflow and on_cpu and not hardware.onednn_is_on():
         advice.append(
-            "oneDNN is off, which usually slows convolutions. Export TF_ENABLE_ONEDNN_OPTS=1 "
-            "before Python starts."
+            "oneDNN is off. Exporting TF_ENABLE_ONEDNN_OPTS=1 before Python starts speeds up the "
+            "training of most 2D networks. But on some CPUs it makes 3D convolutions and "
+            "attention several times slower, and a batch of one image can take minutes. So time "
+            "both, and leave it off for prediction on single images."
         )
+    if hardware.is_tensorflow_on_a_gpu():
+        advice.append(notices.XLA_ON_A_GPU)
     if on_cpu and keras.config.dtype_policy().compute_dtype == "float16":
         advice.append('float16 is slow on a CPU. Set "floatx" to "float32" in keras.json.')
     if forced() != "auto":

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from keras_fastnorm.cli import bench, doctor
+from keras_fastnorm.cli import all_modes, bench, doctor
 from keras_fastnorm.cli.contenders import ContenderFailed
-from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload
+from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload, default_mode
 from keras_fastnorm.ops import kernels
 
 
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", default="ResNet50", help="a keras.applications name, or a .keras file")
     add("--batch_size", type=positive, default=16)
     add("--image_size", type=positive, help="default: the file's own, or else 224")
-    add("--mode", choices=MODES, default="graph")
+    add("--mode", choices=(*MODES, "all"), help="default: the one that Keras would choose")
     add("--precision", choices=PRECISIONS, default="float32", help="for both sides")
     add("--rounds", type=positive, default=7, help="pairs of timings")
     add("--json", action="store_true", help="print one JSON object instead of a table")
@@ -40,10 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         kernels.forced()
         if options.command == "doctor":
             return doctor.run()
+        mode = options.mode or default_mode()
         workload = Workload(
-            options.model, options.batch_size, options.image_size, options.mode, options.precision
+            options.model, options.batch_size, options.image_size, mode, options.precision
         )
-        return bench.run(workload, options.rounds, options.json)
+        return (all_modes if mode == "all" else bench).run(workload, options.rounds, options.json)
     except (ValueError, ContenderFailed) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

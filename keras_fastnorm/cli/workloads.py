@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fastnorm import hardware
 from keras_fastnorm.callbacks import FastNormCallback
 from keras_fastnorm.cli.contenders import Contender
 from keras_fastnorm.compat import graph_api, keras_api
@@ -46,6 +47,15 @@ class Workload:
 
     def contender(self, fused: bool, **environment: str) -> Contender:
         return Contender(f"{__name__}:make_step", {"fused": fused, **asdict(self)}, environment)
+
+
+def default_mode() -> str:
+    """That of a `compile` with no options."""
+    return "xla" if hardware.is_tensorflow_on_a_gpu() else "graph"
+
+
+def resolved(precision: str) -> str:
+    return hardware.best_precision() if precision == "auto" else precision
 
 
 def make_step(fused: bool, **fields: Any) -> Callable[[], float]:
@@ -85,13 +95,12 @@ def training_step(
     jit = workload.mode == "xla" or (workload.mode, keras.backend.backend()) == ("graph", "jax")
     optimizer = optimizer or keras.optimizers.SGD(1e-4, momentum=0.9)
     model.compile(optimizer, loss, run_eagerly=workload.mode == "eager", jit_compile=jit)
-    callbacks = []
+    # Both sides get one precision, which the callback's own "auto" would not promise.
+    precision, callbacks = resolved(workload.precision), []
     if fused:
-        callbacks.append(FastNormCallback(workload.precision))
-    elif workload.precision != "float32":
-        callbacks.append(
-            FastNormCallback(workload.precision, False, convert=False, fuse_optimizer=False)
-        )
+        callbacks.append(FastNormCallback(precision))
+    elif precision != "float32":
+        callbacks.append(FastNormCallback(precision, False, convert=False, fuse_optimizer=False))
 
     def step() -> float:
         if callbacks:

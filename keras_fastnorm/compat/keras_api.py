@@ -17,8 +17,20 @@ HAS_RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__ini
 # Runs in each call of a layer, before `call`.
 BUILD_IF_NEEDED = "_maybe_build"
 
+# Runs before a layer is quantized: (mode, compute_dtype).
+BEFORE_QUANTIZING = "_check_quantize_args"
+
+_CALL = "current_call_ctx"
+
 # What the `call` of a stock norm or convolution leaves to other methods.
 HELPERS = ("_moments", "convolution_op")
+
+# Of the constructors of norms and convolutions, but for initializers, regularizers and constraints.
+_KNOWN_OPTIONS = {
+    *("axis", "momentum", "epsilon", "center", "scale", "synchronized", "activation", "use_bias"),
+    *("renorm", "renorm_clipping", "renorm_momentum", "filters", "kernel_size", "strides"),
+    *("padding", "data_format", "dilation_rate", "groups", "depth_multiplier"),
+}
 
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
@@ -39,14 +51,39 @@ def is_stock(function: object) -> bool:
 @contextlib.contextmanager
 def entered(layer: keras.Layer, x: Any) -> Iterator[Any]:
     """What `Layer.__call__` does around `call` for one input with no mask. Yields that input."""
-    x = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
-    layer._assert_input_compatibility(x)
-    with layer._open_name_scope():
-        if common.get_autocast_scope() is None and layer.compute_dtype == layer.variable_dtype:
-            yield x
-        else:
-            with common.AutocastScope(layer.compute_dtype if layer.autocast else None):
+    layer._get_call_context()
+    try:
+        x = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
+        layer._assert_input_compatibility(x)
+        with layer._open_name_scope():
+            if common.get_autocast_scope() is None and layer.compute_dtype == layer.variable_dtype:
                 yield x
+            else:
+                with common.AutocastScope(layer.compute_dtype if layer.autocast else None):
+                    yield x
+    finally:
+        layer._maybe_reset_call_context()
+
+
+def in_a_call() -> bool:
+    """Whether this thread is inside some layer's `__call__`."""
+    return global_state.get_global_attribute(_CALL) is not None
+
+
+@contextlib.contextmanager
+def outside_any_call() -> Iterator[None]:
+    context = global_state.get_global_attribute(_CALL)
+    global_state.set_global_attribute(_CALL, None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(_CALL, context)
+
+
+def came_from_config(layer: keras.Layer) -> bool:
+    """Whether it was loaded or cloned, which gives every layer a dtype of its own."""
+    arguments = getattr(layer._auto_config, "config", {})
+    return "trainable" in arguments and arguments.get("dtype") is not None
 
 
 def in_stateless_scope() -> bool:
@@ -56,7 +93,7 @@ def in_stateless_scope() -> bool:
 
 def called_for_training() -> bool:
     """The `training` that the layer being called would get, if its `call` took one."""
-    return bool(getattr(global_state.get_global_attribute("current_call_ctx"), "training", False))
+    return bool(getattr(global_state.get_global_attribute(_CALL), "training", False))
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
@@ -67,6 +104,22 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
 def norm_rank(layer: keras.layers.BatchNormalization, x: Any) -> int:
     """The rank of the input that a norm was built for, or else that of x."""
     return len(layer._reduction_axes) + 1 if layer.built else len(x.shape)
+
+
+def unknown_option(layer: keras.Layer, cls: type) -> str:
+    """An argument of a stock class that came after the releases that we know, if it is in use."""
+    for name, parameter in inspect.signature(cls.__init__).parameters.items():  # type: ignore[misc]
+        known = name in _KNOWN_OPTIONS or name.endswith(
+            ("initializer", "regularizer", "constraint")
+        )
+        if not known and getattr(layer, name, parameter.default) != parameter.default:
+            return name
+    return ""
+
+
+def stored_kernel(layer: keras.Layer) -> keras.Variable:
+    """A convolution's variable. Its `kernel` may be computed from several."""
+    return vars(layer).get("_kernel", vars(layer).get("kernel"))
 
 
 def built_shape(layer: keras.Layer) -> Any:
@@ -85,15 +138,6 @@ def renorm_affine(
 
 def renorm_update(layer: keras.layers.BatchNormalization, mean: Any, variance: Any) -> None:
     layer._update_renorm_statistics(mean, variance)
-
-
-def set_compiled_optimizer(model: keras.Model, optimizer: keras.Optimizer) -> None:
-    """Swaps the optimizer without `compile`, which would reset metrics and `jit_compile`."""
-    model.optimizer = optimizer
-    # A `.keras` file rebuilds the optimizer from this, and drops state that doesn't fit it.
-    config = getattr(model, "_compile_config", None)
-    if config is not None:
-        config.config["optimizer"] = optimizer
 
 
 def in_symbolic_scope() -> bool:
@@ -121,17 +165,20 @@ def children(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
 
 
-def trial_call(model: keras.Model, training: bool = True) -> bool:
-    """Calls a model on symbolic float32 inputs of the shapes it was built for.
+def trial_call(model: keras.Model, like: Any = None) -> bool:
+    """Calls a model for training on symbolic inputs, like some arrays or those it was built for.
 
     Returns whether that worked. It changes no state.
     """
     shapes = built_shape(model)
-    if shapes is None:
+    if shapes is None and like is None:
         return False
     try:
-        inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
-        options = {"training": training} if model._call_has_training_arg else {}
+        if like is None:
+            inputs = keras.tree.map_shape_structure(keras.KerasTensor, shapes)
+        else:
+            inputs = keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype), like)
+        options = {"training": True} if model._call_has_training_arg else {}
         if keras.backend.backend() == "torch":  # its symbolic calls don't keep dtypes
             with keras.StatelessScope(), symbolic_scope.SymbolicScope():
                 model.call(keras.tree.map_structure(_ones_like, inputs), **options)
@@ -144,4 +191,4 @@ def trial_call(model: keras.Model, training: bool = True) -> bool:
 
 def _ones_like(tensor: keras.KerasTensor) -> Any:
     batch = [min(size or 2, 2) for size in tensor.shape[:1]]
-    return keras.ops.ones([*batch, *(size or 64 for size in tensor.shape[1:])])
+    return keras.ops.ones([*batch, *(size or 64 for size in tensor.shape[1:])], tensor.dtype)

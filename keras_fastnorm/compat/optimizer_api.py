@@ -4,6 +4,7 @@ Keras' step is: unscale, accumulate, clip, decay, all-reduce, update, average, c
 replace methods on one instance, never on a class, so that it still saves as the stock class.
 """
 
+import inspect
 import sys
 from collections.abc import Sequence
 from types import FrameType
@@ -48,6 +49,12 @@ def optimizer_of(model: keras.Layer) -> keras.Optimizer | None:
     return optimizer if isinstance(optimizer, keras.Optimizer) else None
 
 
+def arguments(cls: type) -> set[str]:
+    """The names of the settings that a class's constructor takes."""
+    parameters = inspect.signature(cls).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
 def has_foreach_update(optimizer: keras.Optimizer) -> bool:
     """Whether Keras updates all variables at once, as most of its classes do on PyTorch."""
     return hasattr(optimizer, "_parallel_update_step")
@@ -68,6 +75,13 @@ def scaler_building(inner: keras.Optimizer) -> keras.Optimizer | None:
 def slots(optimizer: keras.Optimizer, name: str, indices: Sequence[int]) -> list[keras.Variable]:
     state = getattr(optimizer, _SLOTS[name])
     return [state[index] for index in indices]
+
+
+def state_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
+    """All that our kernels may advance beside one variable."""
+    lists = (getattr(optimizer, name, None) for name in _SLOTS.values())
+    found = (state[index_of(optimizer, variable)] for state in lists if state)
+    return [slot for slot in found if slot is not None]
 
 
 def index_of(optimizer: keras.Optimizer, variable: Any) -> int:

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -62,3 +63,67 @@ def recomputes(layer: keras.Operation) -> bool:
 
 def spans_workers(strategy: Any) -> bool:
     return bool(strategy.extended._in_multi_worker_mode())
+
+
+# JAX's steps take the variables' values first, and return them after their own result.
+_PASSES_STATE = keras.backend.backend() == "jax"
+_OPTIMIZER = 2  # its place in a training step's state
+
+State = Sequence[Any]  # what a step takes before its batches
+
+
+def hold(model: keras.Model, batches: Any) -> list[Any]:
+    """Draws what one call of a step would, so that it can be looked at and run twice."""
+    if isinstance(batches, list):
+        return batches
+    held = list(itertools.islice(batches, 1 if _PASSES_STATE else model.steps_per_execution))
+    if not held:
+        raise StopIteration
+    return held
+
+
+def holding_is_free(model: keras.Model) -> bool:
+    """TensorFlow runs several steps in one graph only from its own iterator."""
+    return keras.backend.backend() != "tensorflow" or model.steps_per_execution == 1
+
+
+def local_part(model: keras.Model, batches: Any) -> Any:
+    strategy = getattr(model, "distribute_strategy", None)
+    return batches if strategy is None else strategy.experimental_local_results(batches)[0]
+
+
+def run_step(
+    step: Callable[..., Any], state: State, batches: Any, extra: Sequence[keras.Variable]
+) -> tuple[Any, State]:
+    """`extra` are variables of the optimizer that come before those which the trainer knows."""
+    if not _PASSES_STATE:
+        return step(batches), ()
+    parts = list(state[0])
+    if extra:
+        parts[_OPTIMIZER] = [*(variable.value for variable in extra), *parts[_OPTIMIZER]]
+    result, parts = step(tuple(parts), iter(batches) if isinstance(batches, list) else batches)
+    if extra:
+        parts = list(parts)
+        for variable, value in zip(extra, parts[_OPTIMIZER], strict=False):
+            variable.assign(value)
+        parts[_OPTIMIZER] = parts[_OPTIMIZER][len(extra) :]
+    return result, (tuple(parts),)
+
+
+def optimizer_value(model: keras.Model, state: State, variable: keras.Variable) -> Any:
+    values = zip(model.optimizer.variables, state[0][_OPTIMIZER], strict=True) if state else ()
+    return next((value for own, value in values if own is variable), variable)
+
+
+def edited(model: keras.Model, state: State, edit: Callable[[], None]) -> State:
+    """Lets `edit` read and assign the model's non-trainable variables and metrics in mid-epoch."""
+    if not state:
+        edit()
+        return state
+    trainable, others, optimizer, metrics = state[0]
+    groups = model.non_trainable_variables, model.metrics_variables
+    for variable, value in zip(itertools.chain(*groups), [*others, *metrics], strict=True):
+        variable.assign(value)
+    edit()
+    others, metrics = ([variable.value for variable in group] for group in groups)
+    return ((trainable, others, optimizer, metrics),)

@@ -1,16 +1,25 @@
 """`convert` and `revert`."""
 
+import enum
 from typing import TypeVar
 
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, traces
-from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
-from keras_fastnorm.fusion import calls, graphs, roles
+from keras_fastnorm.changes import ledger, loss_scaling, traces, trust
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.fusion import calls, graphs, probe, roles
 from keras_fastnorm.ops import kernels
 
 M = TypeVar("M", bound=keras.Layer)
+
+
+class Depth(enum.IntEnum):
+    """How much of this release of Keras we replace."""
+
+    NOTHING = enum.auto()
+    LAYERS = enum.auto()
+    GRAPHS = enum.auto()
 
 
 def convert(model: M) -> M:
@@ -31,7 +40,7 @@ def convert(model: M) -> M:
     """
     check_model(model)
     kernels.forced()
-    if _convert_all(model):
+    if _convert_all(model, trusted_depth()):
         traces.forget(model)
     return model
 
@@ -45,7 +54,7 @@ def revert(model: M) -> M:
     owners = []
     for layer in keras_api.all_layers(model):
         owners += [layer, graph_api.inner_graph(layer)]
-        optimizer = optimizer_api.optimizer_of(layer)
+        optimizer = loss_scaling.stepping_optimizer(layer)
         while optimizer is not None:
             owners.append(optimizer)
             optimizer = getattr(optimizer, "inner_optimizer", None)
@@ -60,14 +69,36 @@ def check_model(model: object) -> None:
         raise TypeError(f"Expected a Keras 3 model or layer. Received: {model!r}")
 
 
-def _convert_all(model: keras.Layer) -> bool:
+def trusted_depth() -> Depth:
+    def agrees(depth: Depth) -> bool:
+        def run(ours: bool) -> list[object]:
+            return probe.run(lambda model: ours and _convert_all(model, depth))
+
+        return trust.agrees(depth, run)
+
+    if agrees(Depth.GRAPHS):
+        return Depth.GRAPHS
+    depth = Depth.LAYERS if agrees(Depth.LAYERS) else Depth.NOTHING
+    trust.difference("how it runs a graph" if depth is Depth.LAYERS else "its layers' results")
+    return depth
+
+
+def unseen_obstacle(layer: keras.Layer, cls: type, depth: Depth) -> str:
+    """Why a newer Keras' own code must run a layer of its class `cls`."""
+    if depth is Depth.NOTHING:
+        return trust.difference("its layers' results")
+    option = keras_api.unknown_option(layer, cls) if trust.is_unseen() else ""
+    return trust.difference(f"the option `{option}`") if option else ""
+
+
+def _convert_all(model: keras.Layer, depth: Depth) -> bool:
     """Returns whether anything changed."""
     changed = False
     for layer in keras_api.all_layers(model):
         convolves = type(layer) in roles.CONVOLUTIONS and bool(BACKEND.convolutions)
         if convolves or type(layer) is keras.layers.BatchNormalization:
-            changed |= calls.install(layer)
-        elif not isinstance(layer, keras.layers.BatchNormalization):
+            changed |= not unseen_obstacle(layer, type(layer), depth) and calls.install(layer)
+        elif depth is Depth.GRAPHS and not isinstance(layer, keras.layers.BatchNormalization):
             changed |= _convert_container(layer)
     return changed
 
@@ -77,7 +108,8 @@ def _convert_container(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.Sequential):  # it makes a new graph whenever a layer is added
         ledger.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
     elif not layer.built and not type(layer).__module__.startswith("keras."):
-        ledger.when_built(layer, "convert", lambda: _convert_all(layer))  # `build` makes layers
+        # `build` makes layers.
+        ledger.when_built(layer, "convert", lambda: _convert_all(layer, Depth.GRAPHS))
     grows = any(kernel.extend for kernel in BACKEND.norms)
     if grows and graph_api.graph_of(layer) is None and not isinstance(layer, keras.Sequential):
         for child in keras_api.children(layer):
@@ -93,4 +125,4 @@ def _convert_graph(layer: keras.Layer) -> bool:
 
 def _convert_if_rebuilt(model: keras.Sequential) -> None:
     if _convert_graph(model):
-        _convert_all(model)
+        _convert_all(model, Depth.GRAPHS)

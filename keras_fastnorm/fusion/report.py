@@ -11,7 +11,7 @@ from keras_fastnorm.changes import ledger, traces
 from keras_fastnorm.changes.ledger import Choice
 from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
 from keras_fastnorm.fusion import patterns, plan, roles, specs
-from keras_fastnorm.fusion.convert import check_model
+from keras_fastnorm.fusion.convert import Depth, check_model, trusted_depth, unseen_obstacle
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
 from keras_fastnorm.fusion.summary import Finding, Report
 from keras_fastnorm.layers import FusedBatchNormalization
@@ -62,13 +62,13 @@ def report(model: keras.Layer) -> Report:
 
 
 def describe_optimizer(optimizer: keras.Optimizer, compiled: bool) -> str:
-    if not optimizers.is_fused(getattr(optimizer, "inner_optimizer", optimizer)):
-        return "stock"
+    if not optimizers.is_fused(inner := getattr(optimizer, "inner_optimizer", optimizer)):
+        return str((ledger.last_choice(inner) or Choice(Route("stock"))).route)
     return str(optimizers.route_of(optimizer, _training_context(True) if compiled else None))
 
 
 def _training_context(compiled: bool, remark: str = "") -> Context:
-    here = BACKEND.context(None, True)
+    here = BACKEND.context([None], True)
     compiler = f"compiled by {BACKEND.compiler}{remark}" if compiled else here.compiled
     return here._replace(compiled=compiler, differentiated=True)
 
@@ -102,7 +102,9 @@ def _choice(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
 def _why_left_alone(layer: keras.Layer) -> str | None:
     """None for a layer that we run. Empty for a type that we have nothing for."""
     kind, ours = type(layer), (BatchNormalization, *roles.CONVOLUTIONS)
-    if kind.call is FusedBatchNormalization.call or (kind in ours and roles.is_converted(layer)):
+    if kind.call is FusedBatchNormalization.call:
+        return unseen_obstacle(layer, BatchNormalization, trusted_depth()) or None
+    if kind in ours and roles.is_converted(layer):
         return None
     if not isinstance(layer, ours):
         return _ADVICE.get(kind, "") if BACKEND.convolutions else ""
@@ -110,7 +112,9 @@ def _why_left_alone(layer: keras.Layer) -> str | None:
         return f"a subclass ({kind.__name__})"
     if kind in roles.CONVOLUTIONS and not BACKEND.convolutions:
         return f"our kernels for it don't run on the {keras.backend.backend()} backend"
-    return "its `call` has been replaced" if "call" in vars(layer) else "not converted"
+    if "call" in vars(layer):
+        return "its `call` has been replaced"
+    return unseen_obstacle(layer, kind, trusted_depth()) or "not converted"
 
 
 def _norm_stop(layer: keras.Layer, choice: Choice, blocks: list[Block]) -> Stop | None:
@@ -120,7 +124,8 @@ def _norm_stop(layer: keras.Layer, choice: Choice, blocks: list[Block]) -> Stop 
     if blocks and blocks[-1].followers and not choice.merged:
         return Stop(layer, "last ran by itself, as it does where a tensor has a mask")
     told = blocks or choice.fused_with or isinstance(layer, FusedBatchNormalization)
-    return None if told else Stop(None, _NO_GRAPH)
+    unseen = trusted_depth() is Depth.LAYERS
+    return None if told else Stop(None, "this Keras runs its own graphs" if unseen else _NO_GRAPH)
 
 
 def _predict(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:

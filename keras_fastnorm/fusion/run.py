@@ -77,7 +77,9 @@ def _convolve(block: Block, given: Arguments) -> Any:
     assert block.producer is not None
     layer = block.producer.operation
     with _entering(layer, given.x, given) as x:
-        context = BACKEND.context(x, keras_api.called_for_training())
+        context = BACKEND.context(
+            [x, keras_api.stored_kernel(layer)], keras_api.called_for_training()
+        )
         forward, route = specs.choose_conv(block, x, _remaker(x), context)
         # Inference that no kernel is meant for says nothing of how the layer trains.
         if forward or route.reason:
@@ -101,7 +103,8 @@ def _normalize(block: Block, x: Any, given: Arguments) -> Any:
     with _entering(layer, x, given) as x:
         x = keras.ops.convert_to_tensor(x)
         norm = specs.norm_of(layer, x, given.training, given.mask, _epilogue(block, x, given))
-        kernel, route = specs.choose_norm(norm, BACKEND.context(x, norm.called_for_training))
+        context = BACKEND.context([x, norm.moving_mean], norm.called_for_training)
+        kernel, route = specs.choose_norm(norm, context)
         y, saved = kernel.forward(norm)
     return _finish(y, Origin(block, kernel, route, norm, saved))
 

@@ -2,10 +2,11 @@
 
 import ctypes
 import importlib.metadata
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from keras_fastnorm import cgroups
 
 _FILE = "libfastnorm.so"
 
@@ -56,11 +57,6 @@ def require() -> Library:
     return library
 
 
-def cores() -> int:
-    """Those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _try_to_open() -> Library | str:
     path = _find()
     if path is None:
@@ -71,7 +67,7 @@ def _try_to_open() -> Library | str:
         return f"the compiled library did not load ({error})"
     c.fastnorm_isa.restype = c.fastnorm_supported_isa.restype = ctypes.c_char_p
     c.fastnorm_select_isa.restype = ctypes.c_bool
-    c.fastnorm_set_threads(cores())
+    c.fastnorm_set_threads(cgroups.cores())
     return Library(path, c)
 
 

@@ -16,7 +16,9 @@ def finite_bits(variance: Any) -> Any:
 
     A mean that isn't finite always spoils its variance.
     """
-    return -ops.cast(ops.isfinite(variance), _SAME_WIDTH[dtype_of(variance)])
+    # Negated as a float: TensorFlow does a GPU's int32 arithmetic on the host.
+    dtype = dtype_of(variance)
+    return ops.cast(-ops.cast(ops.isfinite(variance), dtype), _SAME_WIDTH[dtype])
 
 
 def assign_where(bits: Any, variable: keras.Variable, new: Any, old: Any) -> None:

@@ -41,8 +41,8 @@ def reference(step: Step) -> str:
 def overridden(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
     """The first of these methods that is not Keras' own, nor one of our hooks."""
     for name in methods:
-        module = getattr(getattr(type(optimizer), name, None), "__module__", "keras.")
-        if ledger.is_foreign(optimizer, name) or not module.startswith("keras."):
+        method = getattr(type(optimizer), name, None)
+        if ledger.is_foreign(optimizer, name) or (method and not keras_api.is_stock(method)):
             return name
     return ""
 

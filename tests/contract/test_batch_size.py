@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 from support import BACKEND, normal, run_python
 
-from keras_fastnorm import FusedOptimizer, backends, find_batch_size
+from keras_fastnorm import FusedOptimizer, backends, cgroups, find_batch_size
 from keras_fastnorm.batch_size import memory, size_search
 
 X, Y = normal((3, 5)), normal((3, 2), 1)
@@ -302,8 +302,8 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, groups, files, expecte
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_PROC", tmp_path)
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "PROC", tmp_path)
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     assert memory.available_mb() == expected
 
 
@@ -353,3 +353,34 @@ def test_the_answer_trains_within_the_limit_and_uses_most_of_it(room_mb):
     print(f"size {size:.0f}, limit {limit:.0f}, search {search_peak:.0f}, training {peak:.0f}")
     assert search_peak <= limit
     assert 0.7 * limit <= peak <= limit
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="a habit of JAX")
+def test_exhaustion_raised_as_a_value_error(gpu):
+    model = small_model()
+    gpu(model, 100, lambda: ValueError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes."))
+    assert 80 <= find_batch_size(model, X, Y) <= 100
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="Keras distributes this way only there")
+def test_data_parallel():
+    script = """
+        import keras, numpy as np
+        from keras_fastnorm import find_batch_size
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(2)])
+        model.compile("sgd", "mse")
+        size = find_batch_size(model, np.ones((1, 5)), np.ones((1, 2)), max_batch_size=11)
+        model.train_on_batch(np.ones((size, 5)), np.ones((size, 2)))
+        print(size)
+    """
+    assert run_python(script, XLA_FLAGS="--xla_force_host_platform_device_count=3").split() == ["9"]
+
+
+def test_on_a_gpu_no_tensor_passes_2_to_the_31(gpu):
+    wide = keras.Sequential([layers.RepeatVector(2**18), layers.GlobalMaxPooling1D()])
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(4), wide, layers.Dense(2)])
+    model.compile("sgd", "mse")
+    sizes = gpu(model, math.inf)
+    assert find_batch_size(model, X, Y) > 1500
+    assert max(sizes) * 2**20 < 2**31

@@ -9,7 +9,7 @@ from keras import layers, ops
 from keras.optimizers import LossScaleOptimizer
 from support import BACKEND, LOSS, assert_close, dtype_of, images, normal, residual_network
 
-from keras_fastnorm import FastNormCallback, hardware, optimizers
+from keras_fastnorm import FastNormCallback, convert, hardware, optimizers
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 X, Y = images()
@@ -131,9 +131,9 @@ def test_inputs_keep_their_precision_after_saving_too(tmp_path, dtype):
 
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    assert_close(loaded(x), model(x), 0)
+    assert_close(convert(loaded)(x), model(x), 0)
     assert_close(loaded.optimizer.variables, model.optimizer.variables, 0)
-    for again, callbacks in ((model, []), (loaded, [FastNormCallback()])):
+    for again, callbacks in ((model, []), (loaded, [FastNormCallback(f"mixed_{dtype}")])):
         again.compile("adam", "mse")
         assert np.isfinite(fit(again, *callbacks, x=x, y=normal((8, 1)))).all()
         assert isinstance(again.optimizer, LossScaleOptimizer) == (dtype == "float16")

@@ -56,7 +56,7 @@ def test_doctor_says_what_to_change(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     facts, advice = capsys.readouterr().out.split("To change:")
     assert "framework (the compiled library is missing)" in facts
-    for words in ("C++17 compiler", "TF_ENABLE_ONEDNN_OPTS=1", "float16 is slow"):
+    for words in ("C++17 compiler", "TF_ENABLE_ONEDNN_OPTS=1", "float16 is slow", "batch of one"):
         assert words in advice
 
 
@@ -122,3 +122,52 @@ def test_contenders_take_turns_in_both_orders():
     order = []
     timers = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
     assert pairing.alternate(timers, 2) == {"a": [4, 5], "b": [3, 6]}
+
+
+@on_tensorflow
+def test_doctor_describes_xla_where_keras_would_turn_it_on(monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    assert main(["doctor"]) == 0
+    facts, advice = capsys.readouterr().out.split("To change:")
+    assert facts.count("portable (compiled by XLA)") == 2
+    assert "jit_compile=False" in advice
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Stands in for the processes, with a step's seconds by mode and side."""
+    seconds = {"graph": (4, 1), "eager": (9, 8), "xla": (2, 3)}
+
+    def race(entries, *_):
+        cases = {name: contender.arguments for name, contender in entries.items()}
+        if any(seconds[case["mode"]] is None for case in cases.values()):
+            raise bench.contenders.ContenderFailed("No kernel.")
+        return {n: Result(1, 1, [seconds[c["mode"]][c["fused"]]], 1) for n, c in cases.items()}
+
+    monkeypatch.setattr(bench.contenders, "race", race)
+    return seconds
+
+
+@on_tensorflow
+@pytest.mark.parametrize(("gpu", "mode", "best"), [(False, "graph", 4), (True, "xla", 2)])
+def test_bench_times_keras_own_default(timings, monkeypatch, capsys, gpu, mode, best):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: gpu)
+    assert main(["bench", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mode"] == mode
+    assert main(["bench", "--mode=all", "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert (summary["default"], len(summary["rows"])) == (mode, 6)
+    assert max(row["speedup"]["median"] for row in summary["rows"]) == best
+    assert summary["fastest"] == [
+        "model.compile(..., jit_compile=False)",
+        'model.fit(..., callbacks=[keras_fastnorm.FastNormCallback("float32")])',
+    ]
+
+
+@on_tensorflow
+def test_all_modes_may_favour_stock_and_survive_a_failure(timings, capsys):
+    timings.update(graph=(4, 3), eager=None)
+    assert main(["bench", "--mode=all"]) == 0
+    printed = capsys.readouterr().out
+    assert "eager  failed: No kernel." in printed
+    assert printed.endswith("model.compile(..., jit_compile=True)\n    model.fit(...)\n")

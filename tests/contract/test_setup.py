@@ -63,7 +63,7 @@ def test_float16_on_a_cpu_warns_once(monkeypatch):
 
 
 def test_the_persistent_mode_asked_for_too_late():
-    cudnn.note_use()
+    cudnn.note_use(PERSISTENT)
     with pytest.warns(UserWarning, match="before any model runs") as caught:
         fastnorm.setup(None)
     assert len(caught) == 1

@@ -231,6 +231,16 @@ def test_uneven_and_empty_validation_shards_take_equal_steps(noisy, layout, work
     assert sorted(counted) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_no_replica_evaluates_a_batch_of_one_image(noisy, replicas):
+    batches = Pipeline(data.load(noisy, with_validation=True), 8, replicas, 0, replicas)
+    found = list(batches.validation_batches(tf.distribute.InputContext(1, 0, replicas)))
+    assert {len(labels) for _, labels, _ in found} == {2}
+    assert len(found) == batches.validation_steps * replicas
+    images = len(data.load(noisy, with_validation=True).validation.labels)
+    assert sum(weights.numpy().sum() for _, _, weights in found) == images
+
+
 def test_images_are_read_as_they_are_needed(tmp_path, monkeypatch):
     root = write_records(tmp_path, train=(1, 2, 3) * 1000)
     read, original = [], StoredImage.read

@@ -111,6 +111,19 @@ def test_rematerialized_layers(route):
     assert_close(*(forward_backward(m, [X], training=True) for m in (convert(model), stock)))
 
 
+@pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
+def test_float16_under_a_strategy():
+    losses = []
+    for callbacks in ([FastNormCallback("mixed_float16")], []):
+        with two_replicas().scope():
+            model = residual_network(fused=False)
+            model.compile(keras.optimizers.SGD(0.01, 0.9), LOSS)
+        options = {"batch_size": 8, "epochs": 12, "shuffle": False, "verbose": 0}
+        losses.append(model.fit(*images(), callbacks=callbacks, **options).history["loss"])
+        assert model.get_layer("a1").compute_dtype == ("float16" if callbacks else "float32")
+    assert losses[0][-1] < losses[1][8] < losses[1][0]  # the first steps only find the scale
+
+
 def test_the_callback_under_a_strategy(route):
     results = []
     for callbacks in ([FastNormCallback()], []):

@@ -53,6 +53,7 @@ SCRIPT = """
     projection = fastnorm.FusedBatchNormalization()(keras.layers.Conv2D(4, 1)(b))
     y = norm(keras.layers.Conv2D(4, 1)(a), residual=projection)
     models = {"network": residual_network(fused=True), "two inputs": keras.Model([a, b], y)}
+    models["large maps"] = residual_network(fused=True, size=32)  # its batch is not folded
     print(json.dumps({name: optimized_norms(model) for name, model in models.items()}))
 """
 
@@ -70,7 +71,7 @@ def merged(side_inputs):
 def test_norm_add_and_relu_merge_in_both_directions():
     norms = optimized_norms("on")
     # Three of the five norms have only a ReLU, and two have a residual as well.
-    assert norms["network"] == merged([0, 0, 0, 1, 1])
+    assert norms["network"] == norms["large maps"] == merged([0, 0, 0, 1, 1])
     # The projection's norm has nothing to merge with.
     alone = [["FusedBatchNormGradV3", 0, ""], ["FusedBatchNormV3", 0, ""]]
     assert norms["two inputs"] == alone + merged([1])

@@ -8,21 +8,30 @@ from support import LOSS, assert_close, images, randomize, residual_network, run
 
 from keras_fastnorm import FastNormCallback
 
+pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 X, Y = images(4, size=2)
 
 
-def trained(fused):
+def trained(fused, policy):
     """Its maps are smaller than its kernels, and it has traces that hold native ops."""
     model = randomize(residual_network(fused, size=2))
     model.compile("sgd", LOSS)
-    model.fit(X, Y, callbacks=[FastNormCallback("float32")], verbose=0)
+    model.fit(X, Y, callbacks=[FastNormCallback(policy)], verbose=0)
     model.predict(X, verbose=0)
     return model
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["converted", "fused"])
+MODELS = {
+    "converted": (False, "float32"),
+    "fused": (True, "float32"),
+    "converted float16": (False, "mixed_float16"),
+    "fused bfloat16": (True, "mixed_bfloat16"),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS.values(), ids=MODELS)
 def model(request):
-    return trained(request.param)
+    return trained(*request.param)
 
 
 def test_saved_models(model, tmp_path):

@@ -17,10 +17,12 @@ class Pipeline:
     """Stored images are decoded and cropped as they are needed; pixel arrays are only resized.
 
     Each method takes a worker's `shard`, reads only that worker's images, and gives full batches
-    of one replica's share of `batch_size`.
+    of one replica's share of `batch_size`; for validation, of at least two images.
     """
 
-    def __init__(self, source: Source, image_size: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self, source: Source, image_size: int, batch_size: int, seed: int, replicas: int = 1
+    ) -> None:
         self._image_size = image_size
         self._batch_size = batch_size
         self._seed = seed
@@ -28,7 +30,9 @@ class Pipeline:
         self._validation = Loader(source.validation) if source.validation else None
         self._loaders = [loader for loader in (self._train, self._validation) if loader]
         held_out = len(source.validation.labels) if source.validation else 0
-        self.validation_steps = -(-held_out // batch_size)
+        # With AVX2, oneDNN takes minutes to evaluate a batch of one image.
+        self._validation_size = max(batch_size, 2 * replicas)
+        self.validation_steps = -(-held_out // self._validation_size)
         self.check_readable()
 
     def unreadable(self) -> np.ndarray:
@@ -63,7 +67,7 @@ class Pipeline:
             return self._finish(image, stored=True), labels[tf.ensure_shape(index, ())]
 
         order = self._order(first_step * self._batch_size)
-        return self._batch(_own(order, shard).map(read, tf.data.AUTOTUNE), shard)
+        return _batch(_own(order, shard).map(read, tf.data.AUTOTUNE), self._batch_size, shard)
 
     def validation_batches(self, shard: tf.distribute.InputContext = _WHOLE) -> tf.data.Dataset:
         """Every validation image once, with its label and a weight.
@@ -87,8 +91,8 @@ class Pipeline:
             weight = tf.cast(tf.ensure_shape(counts, ()), tf.float32)
             return self._finish(image, pixels is None), labels[tf.minimum(index, last)], weight
 
-        order = tf.data.Dataset.range(self.validation_steps * self._batch_size)
-        return self._batch(_own(order, shard).map(read, tf.data.AUTOTUNE), shard)
+        order = tf.data.Dataset.range(self.validation_steps * self._validation_size)
+        return _batch(_own(order, shard).map(read, tf.data.AUTOTUNE), self._validation_size, shard)
 
     def _order(self, first_position: int) -> tf.data.Dataset:
         """Endless pairs of a position in the run and the index of the image there."""
@@ -112,10 +116,13 @@ class Pipeline:
         # Broadcasting also gives a grey image its three channels.
         return image - _CHANNEL_MEANS
 
-    def _batch(self, images: tf.data.Dataset, shard: tf.distribute.InputContext) -> tf.data.Dataset:
-        local_replicas = shard.num_replicas_in_sync // shard.num_input_pipelines
-        size = shard.get_per_replica_batch_size(self._batch_size)
-        return images.batch(size, drop_remainder=True).prefetch(2 * local_replicas)
+
+def _batch(
+    images: tf.data.Dataset, size: int, shard: tf.distribute.InputContext
+) -> tf.data.Dataset:
+    local_replicas = shard.num_replicas_in_sync // shard.num_input_pipelines
+    share = shard.get_per_replica_batch_size(size)
+    return images.batch(share, drop_remainder=True).prefetch(2 * local_replicas)
 
 
 def _own(order: tf.data.Dataset, shard: tf.distribute.InputContext) -> tf.data.Dataset:

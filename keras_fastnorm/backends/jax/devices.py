@@ -9,6 +9,8 @@ from keras_fastnorm.backends.base import Devices
 
 
 class JaxDevices(Devices):
+    general_errors = (RuntimeError, ValueError)
+
     def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
         devices = [device for device in jax.local_devices() if device.platform == "gpu"]
         versions = (str(getattr(d, "compute_capability", "")).split(".") for d in devices)

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,13 +13,13 @@ from keras_fastnorm.backends.tensorflow import compat
 from keras_fastnorm.ops.kernels import Context
 
 
-def context(tensor: Any, training: bool) -> Context:
+def context(operands: Sequence[Any], training: bool) -> Context:
     compiled = saved = ""
     if not tf.executing_eagerly():
         compiled = _compiler() or compat.converter()
         if not training and not compat.in_keras_step():
             saved = "a traced inference call, which may be exported"
-    return Context(compiled, saved, on_cpu(tensor), compat.tape_is_recording())
+    return Context(compiled, saved, all(map(on_cpu, operands)), compat.tape_is_recording())
 
 
 def in_this_trace(tensor: Any) -> bool:

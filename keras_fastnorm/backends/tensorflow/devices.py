@@ -12,7 +12,7 @@ from keras_fastnorm.backends.tensorflow import compat
 
 class TensorFlowDevices(Devices):
     exhaustion = (MemoryError, tf.errors.ResourceExhaustedError)
-    general_error = tf.errors.OpError
+    general_errors = (tf.errors.OpError,)
 
     def gpus(self) -> list[tuple[str, tuple[int, ...]]]:
         # Neither call initializes the devices, so the user can still configure them.

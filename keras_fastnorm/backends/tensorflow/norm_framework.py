@@ -27,13 +27,40 @@ def obstacle(norm: Norm, around: Context) -> str:
         return "op determinism, under which a GPU has no gradient for fixed statistics"
     if math.prod(size or 0 for size in static_shape(norm.x) or ()) >= 2**31:
         return "more elements than cuDNN can index"
+    if (_samples(norm) or 0) > _most_samples(norm):
+        return "more samples than cuDNN takes"
+    if not around.on_cpu and norm.axis != norm.rank - 1 and _may_have_too_many(norm):
+        return "its batch, unknown while tracing, may have more samples than cuDNN takes"
     return ""
 
 
+def _most_samples(norm: Norm) -> int:
+    """The limits that PyTorch puts on its own calls of cuDNN."""
+    return 880_801 if norm.batch_statistics else 65_535
+
+
+def _known_sizes(norm: Norm) -> tuple[int | None, ...]:
+    return static_shape(norm.x) or (None,) * norm.rank
+
+
+def _samples(norm: Norm) -> int | None:
+    """The first size of what the op would be given, if it is known."""
+    sizes = _known_sizes(norm)[: norm.axis]
+    sizes = sizes[:1] if norm.axis == norm.rank - 1 else sizes
+    return None if None in sizes else math.prod(sizes)
+
+
+def _may_have_too_many(norm: Norm) -> bool:
+    """Not where that many samples would have more elements than a GPU's kernels can index."""
+    known = math.prod(size or 1 for size in _known_sizes(norm)[1:])
+    first_is_batch = norm.axis in (1, norm.rank - 1)
+    return _samples(norm) is None and not (first_is_batch and known * _most_samples(norm) >= 2**31)
+
+
 def forward(norm: Norm) -> Normalized:
-    cudnn.note_use()
+    cudnn.note_use(cudnn.PERSISTENT, cudnn.WORKSPACE)  # a convolution nearly always came first
     shape = _shape(norm.x, norm.rank)
-    x, data_format = _as_images(norm, shape)
+    x, data_format = _as_images(norm, norm.x, shape)
     reshaped, shift = x is not norm.x, None
     if norm.batch_statistics and x.dtype == tf.float32 and context.on_cpu(x):
         # The CPU kernels lose digits to a large mean, which Keras' own ops don't.
@@ -59,13 +86,31 @@ def forward(norm: Norm) -> Normalized:
             mean += tf.reshape(shift, [norm.channels])
         # Takes Bessel's correction out again. For an empty batch this is not finite.
         moving.update(norm, mean, variance * (1.0 - 1.0 / count))
-    if reshaped:
-        y = tf.reshape(y, shape)
     epilogue = norm.epilogue
     # cuDNN's backward kernel needs the promise that the add doesn't broadcast.
-    if epilogue.residual is None or (epilogue.may_broadcast and not epilogue.one_batch):
-        return Normalized(epilogue(y))
-    return Normalized(epilogue.activation(_add(y, epilogue.residual, norm.x)))
+    back = (lambda z: tf.reshape(z, shape)) if reshaped else lambda z: z
+    if epilogue.residual is None:
+        return Normalized(back(epilogue(y)))
+    if epilogue.may_broadcast and not epilogue.one_batch:
+        return Normalized(epilogue(back(y)))
+    _check_shapes(norm.x, epilogue.residual)
+    residual = _as_images(norm, epilogue.residual, shape)[0]
+    return Normalized(back(epilogue.activation(_add(y, residual, x))))
+
+
+def _check_shapes(x: tf.Tensor, residual: tf.Tensor) -> None:
+    if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
+        return
+    shapes = [tf.shape(x), tf.shape(residual)]
+    # The raw op, since tf.Assert wraps it in a conditional. On the host, where shapes are, so
+    # that a GPU need not wait; and with its name for a message, since a GPU has no strings.
+    with tf.device("CPU:0"):
+        tf.raw_ops.Assert(
+            condition=tf.reduce_all(tf.equal(*shapes)),
+            data=shapes,
+            summarize=-1,
+            name="residual_must_have_the_shape_of_the_input",
+        )
 
 
 def _add(y: tf.Tensor, residual: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -73,15 +118,6 @@ def _add(y: tf.Tensor, residual: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
         return y + residual
     shape = tf.shape(x)
-    # The raw op, since tf.Assert wraps it in a conditional. On the host, where shapes are, so
-    # that a GPU need not wait; and with its name for a message, since a GPU has no strings.
-    with tf.device("CPU"):
-        tf.raw_ops.Assert(
-            condition=tf.reduce_all(tf.equal(shape, tf.shape(residual))),
-            data=[shape, tf.shape(residual)],
-            summarize=-1,
-            name="residual_must_have_the_shape_of_the_input",
-        )
     # The broadcast moves no data: it only ties the two shapes together.
     return compat.with_gradient(
         lambda a, b: a + tf.broadcast_to(b, shape), [y, residual], lambda dy: [dy, dy]
@@ -94,13 +130,15 @@ def _shape(x: tf.Tensor, rank: int) -> list[Any]:
     return [dynamic[i] if size is None else size for i, size in enumerate(static)]
 
 
-def _as_images(norm: Norm, shape: list[Any]) -> tuple[tf.Tensor, str]:
+def _as_images(norm: Norm, x: tf.Tensor, shape: list[Any]) -> tuple[tf.Tensor, str]:
     last = norm.axis == norm.rank - 1
-    if norm.rank == 4 and (last or norm.axis == 1):
-        return norm.x, "NHWC" if last else "NCHW"
     before, after = shape[: norm.axis], shape[norm.axis + 1 :]
+    if _may_have_too_many(norm) and last:  # as one tall image, which has the same statistics
+        return tf.reshape(x, [1, -1, 1, norm.channels]), "NHWC"
+    if norm.rank == 4 and (last or norm.axis == 1):
+        return x, "NHWC" if last else "NCHW"
     if last:
         images = [math.prod(before[:1]), math.prod(before[1:]), 1, norm.channels]
     else:
         images = [math.prod(before), norm.channels, math.prod(after), 1]
-    return tf.reshape(norm.x, images), "NHWC" if last else "NCHW"
+    return tf.reshape(x, images), "NHWC" if last else "NCHW"

@@ -111,7 +111,7 @@ def all_finite(gradients: Sequence[Any], stock: Callable[[Sequence[Any]], Any]) 
         if gradient is not None:
             fits = isinstance(gradient, tf.Tensor) and gradient.dtype == tf.float32
             (dense if fits else others).append(gradient)
-    kernel = dense and kernels.select(_FINITE_CHECKS, dense, context.context(dense[0], True))[0]
+    kernel = dense and kernels.select(_FINITE_CHECKS, dense, context.context(dense, True))[0]
     if not kernel:
         return all_reduce.all_true(stock(gradients))
     finite = kernel.forward(dense)

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import update
 from keras_fastnorm.ops.kernels import Context
@@ -20,6 +21,7 @@ _MIRRORING = (
     tf.distribute.MultiWorkerMirroredStrategy,
     tf.distribute.OneDeviceStrategy,
 )
+_LEFT = "sparse, not float32, or on another device than their state or the first variable"
 
 
 @dataclass
@@ -51,9 +53,25 @@ def _handle(variable: Any) -> tf.Tensor:
     return backing(variable).handle
 
 
-def is_plain_float32(variable: Any) -> bool:
+def fusable(optimizer: keras.Optimizer, variables: Sequence[Any]) -> list[bool]:
+    """One op can write only to float32 variables on one device, which is the first variable's."""
+    places = [_place(optimizer, variable) for variable in variables]
+    home = getattr(compat.local_variable(backing(variables[0])), "device", None) if places else None
+    return [place is not None and place == home for place in places]
+
+
+def _place(optimizer: keras.Optimizer, variable: Any) -> str | None:
+    """The device that has a plain float32 variable and all its state, if one does."""
     local = compat.local_variable(backing(variable))
-    return local is not None and local.dtype == tf.float32
+    if local is None or local.dtype != tf.float32:
+        return None
+    known = ledger.memory(optimizer).setdefault("places", {})
+    if id(local) not in known:
+        state = optimizer_api.state_of(optimizer, variable)
+        devices = {getattr(compat.local_variable(slot.value), "device", None) for slot in state}
+        known[id(local)] = local.device if devices <= {local.device} else None
+    place: str | None = known[id(local)]
+    return place
 
 
 def obstacle(step: Step, _: Context) -> str:
@@ -67,9 +85,9 @@ def obstacle(step: Step, _: Context) -> str:
         if step.variables and tf.distribute.in_cross_replica_context():
             return "called outside `strategy.run`"
     accumulates = step.optimizer.gradient_accumulation_steps  # which makes gradients dense
-    pairs = zip(step.gradients, step.variables, strict=True)
-    some = any((accumulates or is_dense(g)) and is_plain_float32(v) for g, v in pairs)
-    return "" if some or not step.variables else "no dense gradient of a float32 variable"
+    pairs = zip(step.gradients, fusable(step.optimizer, step.variables), strict=True)
+    some = any((accumulates or is_dense(g)) and fits for g, fits in pairs)
+    return "" if some or not step.variables else f"all its variables are {_LEFT}"
 
 
 def share(step: Step, fused_update: Callable[[Batch, Any], object]) -> str:
@@ -85,7 +103,7 @@ def leave(rest: Batch, rate: Any) -> str:
     if not rest:
         return ""
     update.reference(Step(rest.optimizer, rest.gradients, rest.variables, rate))
-    return f"Keras updates {len(rest.variables)} of the variables (sparse, or not float32)"
+    return f"Keras updates {len(rest.variables)} of the variables ({_LEFT})"
 
 
 def split(
@@ -97,13 +115,10 @@ def split(
     """
     fused, rest = Batch(optimizer), Batch(optimizer)
     seen: set[int] = set()
-    for gradient, variable in zip(gradients, variables, strict=True):
+    verdicts = fusable(optimizer, variables)
+    for gradient, variable, fits in zip(gradients, variables, verdicts, strict=True):
         # A variable that is listed twice takes two steps, one after the other.
-        if (
-            not is_dense(gradient)
-            or id(backing(variable)) in seen
-            or not is_plain_float32(variable)
-        ):
+        if not fits or not is_dense(gradient) or id(backing(variable)) in seen:
             batch = rest
         else:
             gradient = float32(gradient)

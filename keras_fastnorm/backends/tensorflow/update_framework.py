@@ -1,17 +1,17 @@
 """An optimizer's update by TensorFlow's own kernels, for GPUs.
 
-Where a `ResourceApply*` op has Keras' formula it is used: one kernel per variable, with nothing
-to compile. The other rules run Keras' own code for all variables as one XLA program.
+Where a `ResourceApply*` op has Keras' formula it is used: one kernel per variable. The other rules
+run Keras' own ops. Nothing is compiled, since a user who turned XLA off may not have it.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_fastnorm.backends.tensorflow import all_reduce, compat, update_batch
+from keras_fastnorm.backends.tensorflow import all_reduce, update_batch
 from keras_fastnorm.backends.tensorflow.update_batch import Batch, float32
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.update import Step
 
@@ -45,41 +45,25 @@ _PLANS: dict[str, Callable[[Any, tf.Tensor], _Plan]] = {
     "adam": _adam,
     "amsgrad": _adam,
 }
+_WITH_PLANS = (keras.optimizers.SGD.update_step, keras.optimizers.Adam.update_step)
 
 
 def forward(step: Step) -> str:
-    return update_batch.share(step, _update)
+    note = update_batch.share(step, _update)
+    if type(step.optimizer).update_step in _WITH_PLANS:
+        return note
+    return "; ".join(filter(None, (f"Keras' own ops for {type(step.optimizer).__name__}", note)))
 
 
 def _update(fused: Batch, rate: Any) -> None:
     optimizer, rate = fused.optimizer, float32(rate)
     gradients = all_reduce.sum_in_packs(fused.gradients, [v.shape for v in fused.variables])
-    rule = update_rules.rule_of(optimizer, rate)
-    if rule.kernel not in _PLANS:
-        _compiled_update(fused)(gradients, rate)
+    if type(optimizer).update_step not in _WITH_PLANS:
+        for gradient, variable in zip(gradients, fused.variables, strict=True):
+            optimizer.update_step(gradient, update_batch.backing(variable), rate)
         return
+    rule = update_rules.rule_of(optimizer, rate)
     op, names, scalars = _PLANS[rule.kernel](optimizer, rate)
     state = fused.slot_handles(rule.slots)
     for gradient, handle, *slots in zip(gradients, fused.handles(), *state, strict=True):
         op(var=handle, grad=gradient, **dict(zip(names, slots, strict=True)), **scalars)
-
-
-def _compiled_update(fused: Batch) -> Callable[..., None]:
-    optimizer = fused.optimizer
-    variables = [update_batch.backing(variable) for variable in fused.variables]
-
-    def run(gradients: list[tf.Tensor], rate: tf.Tensor) -> None:
-        for gradient, variable in zip(gradients, variables, strict=True):
-            optimizer.update_step(gradient, variable, rate)
-
-    if compat.op_determinism():  # under which Keras keeps XLA off too
-        return run
-    # A program is good for one replica's variables, and for the settings it was traced with.
-    local = tuple(id(compat.local_variable(variable)) for variable in variables)
-    settings = [(k, v) for k, v in vars(optimizer).items() if isinstance(v, float)]
-    programs = ledger.memory(optimizer).setdefault("programs", {})
-    if local in programs and programs[local][0] != settings:
-        return run  # compiling again for each new value would cost more than it saves
-    if local not in programs:
-        programs[local] = settings, tf.function(run, jit_compile=True, autograph=False)
-    return programs[local][1]

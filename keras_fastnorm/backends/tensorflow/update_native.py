@@ -132,7 +132,7 @@ def _average(optimizer: keras.Optimizer) -> None:
     """The averages cover every variable, with a gradient in this step or not."""
     variables = optimizer_api.built_variables(optimizer)
     variables = [v for v in variables if not optimizer_api.is_overwritten(optimizer, v)]
-    if not all(map(update_batch.is_plain_float32, variables)):
+    if not all(update_batch.fusable(optimizer, variables)):
         optimizer_api.average_all(optimizer)
         return
     batch, step = Batch(optimizer, variables=variables), tf.convert_to_tensor(optimizer.iterations)

@@ -12,7 +12,7 @@ from keras_fastnorm.ops.norm import NormKernel
 from keras_fastnorm.ops.update import UpdateKernel, reference
 
 
-def _context(tensor: Any, training: bool) -> Context:
+def _context(operands: Any, training: bool) -> Context:
     return Context("compiled by torch.compile" if torch.compiler.is_compiling() else "")
 
 

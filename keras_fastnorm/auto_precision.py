@@ -1,0 +1,43 @@
+"""Why `precision="auto"` passes up the hardware's half precision for one model."""
+
+import math
+
+import keras
+from keras.optimizers import LossScaleOptimizer
+
+from keras_fastnorm.changes import loss_scaling
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.fusion.report import report
+
+# Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16.
+_MOST_BY_WINOGRAD = 0.75
+
+
+def objection(model: keras.Model, policy: str) -> str:
+    """Reads on from "since"; empty if there is none."""
+    optimizer = loss_scaling.users_optimizer(model)
+    if policy == "mixed_float16" and optimizer is not None:
+        if not loss_scaling.step_scales_loss(model):
+            return "train_step doesn't call scale_loss"
+        if not isinstance(optimizer, LossScaleOptimizer) and loss_scaling.is_scaled(optimizer):
+            return "a fixed loss_scale_factor can't skip a step that overflows"
+    if policy == "mixed_bfloat16" and _has_faster_convolutions(model):
+        return "our convolutions need float32, and gain more in this model than bfloat16 would"
+    return ""
+
+
+def _has_faster_convolutions(model: keras.Model) -> bool:
+    """Ours for depthwise layers and for 3x3 ones do less work than the framework's."""
+    native = {row.layer for row in report(model).layers if row.route == "native"}
+    by_winograd = total = 0
+    for layer in keras_api.all_layers(model):
+        if isinstance(layer, keras.layers.DepthwiseConv2D) and layer.name in native:
+            return True
+        if isinstance(layer, keras.layers.Conv2D) and layer.built:
+            node = graph_api.last_node(layer)
+            pixels = math.prod(n or 1 for n in node.outputs[0].shape[1:3]) if node else 1
+            products = pixels * math.prod(keras_api.stored_kernel(layer).shape)
+            total += products
+            if layer.name in native and (layer.kernel_size, layer.strides) == ((3, 3), (1, 1)):
+                by_winograd += products
+    return by_winograd > _MOST_BY_WINOGRAD * total

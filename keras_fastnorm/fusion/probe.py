@@ -1,0 +1,30 @@
+"""A small model with one of everything that `convert` replaces, for `trust` to compare."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+
+def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
+    """Its weights after a training step, and its output then. It draws no random numbers."""
+    image = keras.Input((4, 4, 16))
+    x = layers.DepthwiseConv2D(3, depthwise_initializer="zeros")(layers.ZeroPadding2D()(image))
+    activations = layers.ReLU(), layers.ReLU(1.0), layers.LeakyReLU(), layers.Activation("silu")
+    for activation in (*activations, layers.Activation("hard_silu")):
+        x = activation(layers.Add()([layers.BatchNormalization(-1, 0.5, 0.1)(x), image]))
+    model = keras.Model(image, layers.Conv2D(16, 3, 2, "same", kernel_initializer="zeros")(x))
+    for index, weight in enumerate(model.trainable_weights):
+        weight.assign(_waves(weight.shape, index) / (1 if len(weight.shape) == 1 else 4))
+    prepare(model)
+    eager = keras.backend.backend() != "jax"  # whichever starts sooner
+    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=eager)
+    batch = _waves((2, 4, 4, 16), 0.5)
+    model.train_on_batch(batch, np.ones((2, 2, 2, 16), "float32"))
+    return [*model.weights, model.predict_on_batch(batch)]
+
+
+def _waves(shape: Any, phase: float) -> np.ndarray:
+    return np.sin(np.arange(np.prod(shape)) ** 1.5 + phase + 1).reshape(shape).astype("float32")
