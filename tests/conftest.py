@@ -10,7 +10,7 @@ if os.environ.get("KERAS_BACKEND") == "jax":
 import keras
 import pytest
 
-from keras_fastnorm import cudnn
+from keras_fastnorm import cudnn, hardware
 from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
@@ -41,6 +41,7 @@ def clean_process(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setattr(cudnn, "_ours", {})
     monkeypatch.setattr(cudnn, "_at_first_use", {})
+    monkeypatch.setattr(hardware, "cpu_flags", set)  # so that "auto" is float32 on every CPU
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")

@@ -51,7 +51,8 @@ def _reviews():
 def raw_table():
     first = layers.Dense(16), layers.BatchNormalization(momentum=0.8), layers.ReLU()
     last = layers.Dense(16, "relu"), layers.Dense(1, "sigmoid")
-    return _chain((3,), "binary_crossentropy", *first, *last), *_census()
+    x = _census()[0]  # unscaled, the incomes drown the other columns
+    return _chain((3,), "binary_crossentropy", *first, *last), x, np.float32(x[:, 1:2] > 75_000)
 
 
 def normalized_table():

@@ -68,6 +68,7 @@ class Loan:
         for layer in filter(self._holds, self.layers):
             _give_back(layer)
         self.policy, self.layers, self.automatic = DTypePolicy(policy), chosen, automatic
+        self.has_warned = False
         self.withdraw("")
         for layer in chosen:
             layer.dtype_policy = _Lent(own_policy(layer), self)

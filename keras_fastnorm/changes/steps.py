@@ -149,7 +149,7 @@ class _Step:
         if not finite:
             state = trainer_api.edited(self._model, state, lambda: _clean(self._model))
             held = isinstance(batches, list)
-            logs, state = self._run(state, batches) if held else (self._logs, state)
+            logs, state = self._run(state, batches) if held else (self._logs or logs, state)
         if _is_finite(logs):  # else it is not finite in any precision
             warnings.warn(f"{cause} Training goes on in float32. {_CURE}", stacklevel=2)
         return logs, state

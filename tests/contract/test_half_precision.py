@@ -9,7 +9,7 @@ from keras import layers, ops
 from keras.optimizers import LossScaleOptimizer
 from support import LOSS, assert_close, dtype_of, images, normal, residual_network
 
-from keras_fastnorm import FastNormCallback, hardware
+from keras_fastnorm import FastNormCallback, find_batch_size, hardware
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 HALVES = pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -271,3 +271,23 @@ def test_small_gradients_survive_float16():
 
     ours, stock = change(FastNormCallback("mixed_float16")), change()
     np.testing.assert_allclose(ours, stock, atol=0.02 * np.abs(stock).max())
+
+
+def test_a_model_with_no_input_gets_its_precision_and_its_scaler():
+    model, x = keras.Sequential([Norm(), dense("hidden"), dense("out", 1)]), normal((64, 3))
+    seen, call = [], model.layers[1].call
+    vars(model.layers[1])["call"] = lambda x, **k: seen.append(dtype_of(x)) or call(x, **k)
+    losses = fit(model, x, x[:, :1], FastNormCallback("mixed_float16"), epochs=6)
+    assert (seen[-1], half(model)) == ("float16", {"hidden"})
+    assert losses[-1] < losses[0]
+    assert model.optimizer.dynamic_scale.numpy() >= 1
+
+
+def test_find_batch_size_afterwards_leaves_the_scale():
+    model, (x, y) = residual_network(False), images()
+    fit(model, x, y, FastNormCallback("mixed_float16"), loss=LOSS)
+    state = [model.optimizer.dynamic_scale, model.optimizer.step_counter, *model.weights]
+    before = [variable.numpy() for variable in state]
+    assert find_batch_size(model, x, y, max_batch_size=2) == 2
+    assert_close(state, before, 0)
+    assert half(model)

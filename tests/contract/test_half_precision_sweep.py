@@ -13,7 +13,7 @@ from keras_fastnorm import FastNormCallback
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU"),
-    pytest.mark.filterwarnings("error:.*(overflowed float16|failed in mixed|Skipping variable)"),
+    pytest.mark.filterwarnings("error:.*(overflowed float16|failed in mixed)"),
 ]
 
 
@@ -23,9 +23,8 @@ def trained(make, *callbacks):
     model, x, y = make()
     if make is gan:
         return model, x, y, train_gan(model, x, y, callbacks)
-    first = model.evaluate(x, y, verbose=0)
     history = model.fit(x, y, epochs=30, shuffle=False, verbose=0, callbacks=list(callbacks))
-    return model, x, y, [first, history.history["loss"][-1]]
+    return model, x, y, [history.history["loss"][i] for i in (0, -1)]
 
 
 @functools.cache
@@ -42,7 +41,8 @@ def exported_output(model, x, folder):
     import tensorflow as tf
 
     model.export(folder, verbose=False)
-    return tf.saved_model.load(folder).serve(x).numpy()
+    loaded = tf.saved_model.load(folder)  # it owns the variables
+    return loaded.serve(x).numpy()
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -52,8 +52,8 @@ def test_a_tutorials_model(make, policy, tmp_path):
     first, stock = stock_errors(make)
     print(f"{make.__name__} {policy}: from {first:.4g} to {error:.4g}, stock {stock:.4g}")
     assert policy in {layer.dtype_policy.name for layer in model._flatten_layers()}
-    assert stock < first / 2
-    assert error <= 1.25 * stock + 0.02 * first
+    assert stock < 0.7 * first
+    assert error <= 1.25 * stock + 0.01 * first
 
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")

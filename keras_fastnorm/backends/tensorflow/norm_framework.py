@@ -39,7 +39,7 @@ def _most_samples(norm: Norm) -> int:
     return 880_801 if norm.batch_statistics else 65_535
 
 
-def _known_sizes(norm: Norm) -> tuple[int | None, ...]:
+def _known_sizes(norm: Norm) -> tuple[Any, ...]:
     return static_shape(norm.x) or (None,) * norm.rank
 
 
