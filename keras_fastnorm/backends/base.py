@@ -41,6 +41,10 @@ class Devices:
         """Whether the model trains in a memory of its own, which can run out without harm."""
         return False
 
+    def spans_processes(self, model: keras.Model) -> bool:
+        """Whether other processes train the model in step, on batches that this one never sees."""
+        return False
+
     def is_exhaustion(self, error: Exception) -> bool:
         hinted = any(sign in str(error).lower() for sign in _SIGNS)
         general = isinstance(error, self.general_errors)

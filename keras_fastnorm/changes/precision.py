@@ -12,6 +12,7 @@ from typing import Any
 import keras
 from keras import DTypePolicy
 
+from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger, narrowing
 from keras_fastnorm.changes.dataflow import Dataflow
 from keras_fastnorm.compat import keras_api
@@ -34,7 +35,9 @@ class Loan:
         self.model, self.policy = model, DTypePolicy("float32")
         self.layers: list[keras.Layer] = []
         self._safe_for_any_input: list[keras.Layer] = []
-        self.automatic, self.trusts_images, self.has_warned = automatic, True, False
+        self.automatic, self.has_warned = automatic, False
+        # Workers must all decide alike, so none may go by its own batch.
+        self.sees_all = self.trusts_images = not BACKEND.devices.spans_processes(model)
         self.withdrawn = ""
         self.version = self.open_calls = 0
         # Made once, since torch.compile starts again for each new function.
@@ -154,6 +157,11 @@ def open_loan(model: keras.Model, automatic: bool) -> Loan:
         loan = ledger.memory(model)[_LOAN] = Loan(model, automatic)
         ledger.note_change(model, _LOAN, lambda: None)
     return loan
+
+
+def notes(model: keras.Layer) -> list[str]:
+    loan = loan_of(model)
+    return [f"precision: float32, since {loan.withdrawn}"] if loan and loan.withdrawn else []
 
 
 def own_policy(layer: keras.Layer) -> DTypePolicy:

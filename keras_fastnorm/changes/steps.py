@@ -92,7 +92,7 @@ class _Step:
 
     def _run(self, state: State, batches: Any) -> tuple[Any, State]:
         if self._version != self._loan.version:
-            self._renew()
+            state = trainer_api.edited(self._model, state, self._renew)
         with self._loan.in_force(), loss_scaling.in_force(self._model) as own:
             outcome = trainer_api.run_step(self._function, state, batches, own * self._trains)
         self._version = self._loan.version  # a model with no Input gets its loan in this step
@@ -135,7 +135,8 @@ class _Step:
 
     def _guard(self, logs: Any, state: State, batches: Any) -> tuple[Any, State]:
         """The scaler has skipped a step that overflowed, so the weights are whole."""
-        loan, finite = self._loan, _is_finite(logs)
+        loan = self._loan
+        finite = not loan.sees_all or _is_finite(logs)
         if finite and not self._is_skipping(state):
             self._logs = logs
             return logs, state
@@ -145,12 +146,12 @@ class _Step:
         if not loan.automatic:
             warnings.warn(f"{cause} {_CURE}", stacklevel=2)
             return logs, state
-        loan.withdraw("values overflowed float16")
+        loan.withdraw(f"{sign} in float16")
         if not finite:
             state = trainer_api.edited(self._model, state, lambda: _clean(self._model))
             held = isinstance(batches, list)
             logs, state = self._run(state, batches) if held else (self._logs or logs, state)
-        if _is_finite(logs):  # else it is not finite in any precision
+        if finite or _is_finite(logs):  # else it is not finite in any precision
             warnings.warn(f"{cause} Training goes on in float32. {_CURE}", stacklevel=2)
         return logs, state
 
@@ -159,9 +160,8 @@ class _Step:
         scale = getattr(loss_scaling.stepping_optimizer(self._model), "dynamic_scale", None)
         if scale is None:
             return False
-        return bool(
-            ops.convert_to_numpy(trainer_api.optimizer_value(self._model, state, scale)) < 1
-        )
+        value = trainer_api.optimizer_value(self._model, state, scale)
+        return bool(ops.convert_to_numpy(value) < 1)
 
 
 def _is_finite(logs: Any) -> bool:

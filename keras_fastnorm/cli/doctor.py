@@ -10,6 +10,7 @@ import keras
 
 from keras_fastnorm import cudnn, hardware, notices
 from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import trust
 from keras_fastnorm.cli import self_test
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.kernels import VARIABLE, forced
@@ -83,6 +84,11 @@ def _advice() -> list[str]:
         advice.append(notices.XLA_ON_A_GPU)
     if on_cpu and keras.config.dtype_policy().compute_dtype == "float16":
         advice.append('float16 is slow on a CPU. Set "floatx" to "float32" in keras.json.')
+    if trust.is_unseen():
+        advice.append(
+            "This Keras is newer than those that we know, so our code runs only where a check "
+            "shows the same results. Look for a newer keras_fastnorm."
+        )
     if forced() != "auto":
         advice.append(f"{VARIABLE} forces the {forced()} route. Unset it.")
     if on_tensorflow and not on_cpu and os.environ.get(cudnn.PERSISTENT) and not cudnn.persistent():

@@ -45,6 +45,8 @@ def no_autograph(function: F) -> F:
 def is_stock(function: object) -> bool:
     """Whether Keras or we wrote it. `functools.wraps` copies `__module__`, but not this."""
     module: str = getattr(function, "__globals__", {}).get("__name__", "")
+    if module.startswith("torch."):  # Keras' optimizers are decorated with its `no_grad`
+        return is_stock(getattr(function, "__wrapped__", None))
     return module.startswith(("keras.", "keras_fastnorm."))
 
 

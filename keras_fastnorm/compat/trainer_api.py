@@ -116,14 +116,15 @@ def optimizer_value(model: keras.Model, state: State, variable: keras.Variable) 
 
 
 def edited(model: keras.Model, state: State, edit: Callable[[], None]) -> State:
-    """Lets `edit` read and assign the model's non-trainable variables and metrics in mid-epoch."""
+    """Lets `edit` read and assign the model's variables in mid-epoch."""
     if not state:
         edit()
         return state
-    trainable, others, optimizer, metrics = state[0]
-    groups = model.non_trainable_variables, model.metrics_variables
-    for variable, value in zip(itertools.chain(*groups), [*others, *metrics], strict=True):
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    # `predict` passes those two, `evaluate` the metrics as well, and `fit` all four.
+    groups += [model.optimizer.variables] if len(state[0]) == 4 else []
+    groups += [model.metrics_variables] if len(state[0]) > 2 else []
+    for variable, value in zip(itertools.chain(*groups), itertools.chain(*state[0]), strict=True):
         variable.assign(value)
     edit()
-    others, metrics = ([variable.value for variable in group] for group in groups)
-    return ((trainable, others, optimizer, metrics),)
+    return (tuple([variable.value for variable in group] for group in groups),)

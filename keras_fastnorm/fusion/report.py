@@ -7,7 +7,7 @@ from keras.layers import BatchNormalization
 
 from keras_fastnorm import optimizers
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, traces
+from keras_fastnorm.changes import ledger, precision, traces
 from keras_fastnorm.changes.ledger import Choice
 from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
 from keras_fastnorm.fusion import patterns, plan, roles, specs
@@ -55,7 +55,7 @@ def report(model: keras.Layer) -> Report:
         elif not isinstance(layer, keras.Model | keras.layers.InputLayer):
             listed = isinstance(layer, BatchNormalization) or SMALL_MAP in choice.route.reason
             findings.append(Finding(layer, choice, None, listed))
-    notes = traces.notes(model)
+    notes = traces.notes(model) + precision.notes(model)
     if (optimizer := optimizer_api.optimizer_of(model)) is not None:
         notes.append(f"optimizer: {describe_optimizer(optimizer, compiled)}")
     return Report.of(findings, notes)

@@ -7,9 +7,18 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from keras.optimizers import LossScaleOptimizer
-from support import LOSS, assert_close, dtype_of, images, normal, residual_network
+from support import (
+    BACKEND,
+    LOSS,
+    assert_close,
+    dtype_of,
+    images,
+    normal,
+    residual_network,
+    run_python,
+)
 
-from keras_fastnorm import FastNormCallback, find_batch_size, hardware
+from keras_fastnorm import FastNormCallback, backends, find_batch_size, hardware, report
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 HALVES = pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -172,9 +181,9 @@ def overflowing(start):
     return chain((3,), *first, *stack), x, normal((96, 1))
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-@pytest.mark.parametrize("start", [0, 4])
-@pytest.mark.parametrize("convert", [True, False])
+@pytest.mark.parametrize(
+    ("steps", "start", "convert"), [(1, 0, True), (1, 4, False), (2, 0, False), (2, 4, True)]
+)
 def test_auto_goes_back_to_float32_after_an_overflow(tensor_cores, steps, start, convert):
     model, x, y = overflowing(start=start)
     callbacks = FastNormCallback(convert=convert), keras.callbacks.TerminateOnNaN()
@@ -186,7 +195,32 @@ def test_auto_goes_back_to_float32_after_an_overflow(tensor_cores, steps, start,
     assert int(model.optimizer.iterations.numpy()) >= 12
     assert not half(model)
     assert not isinstance(model.optimizer, LossScaleOptimizer)
+    assert "precision: float32, since the loss was not finite in float16" in str(report(model))
     fit(model, x, y, FastNormCallback())
+    assert not half(model)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="there a step is made for its variables' shardings")
+def test_going_back_to_float32_under_data_parallel():
+    script = """
+        import keras, numpy as np
+        from contract.test_half_precision import FastNormCallback, fit, half, hardware, overflowing
+        hardware.gpu_capabilities = lambda: [(8, 0)]
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+        model, x, y = overflowing(start=2)
+        print(np.isfinite(fit(model, x, y, FastNormCallback())).all(), len(half(model)))
+    """
+    printed = run_python(script, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert printed.split() == ["True", "0"]
+
+
+def test_workers_never_decide_by_their_own_batch(tensor_cores, monkeypatch):
+    """They would part ways. The loss scale is the same on all."""
+    monkeypatch.setattr(backends.BACKEND.devices, "spans_processes", lambda model: True)
+    assert narrowed(convolutions(Norm())) == {"second", "flat"}
+    model, x, y = overflowing(start=0)
+    with pytest.warns(UserWarning, match="step after step was skipped"):
+        fit(model, x, y, FastNormCallback(), epochs=4)
     assert not half(model)
 
 

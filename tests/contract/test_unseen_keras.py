@@ -93,12 +93,12 @@ def test_another_formula_for_adam(rewrite, monkeypatch):
 
 
 def test_another_graph_runner(rewrite):
+    def run(graph, *args, **kwargs):
+        outputs = old(graph, *args, **kwargs)
+        return outputs * 1.01 if keras.ops.is_tensor(outputs) else outputs
+
     old = getattr(keras.Function, graph_api.RUN)
-    rewrite(
-        keras.Function,
-        graph_api.RUN,
-        lambda g, x, **k: keras.tree.map_structure(abs, old(g, x, **k)),
-    )
+    rewrite(keras.Function, graph_api.RUN, run)
     model, stock = twins(residual)
     with pytest.warns(UserWarning, match="how it runs a graph") as caught:
         convert(convert(model))

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_fastnorm.backends.base import Devices
 from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.compat import trainer_api
 
 
 class TensorFlowDevices(Devices):
@@ -30,6 +31,9 @@ class TensorFlowDevices(Devices):
 
     def on_gpu(self, model: keras.Model) -> bool:
         return any("GPU:" in variable.value.device for variable in model.weights)
+
+    def spans_processes(self, model: keras.Model) -> bool:
+        return trainer_api.spans_workers(model.distribute_strategy)
 
     def peak_during(self, work: Callable[[], object]) -> float:
         names = [device.name for device in tf.config.list_logical_devices("GPU")]

@@ -93,31 +93,31 @@ def forward(norm: Norm) -> Normalized:
         return Normalized(back(epilogue(y)))
     if epilogue.may_broadcast and not epilogue.one_batch:
         return Normalized(epilogue(back(y)))
-    _check_shapes(norm.x, epilogue.residual)
-    residual = _as_images(norm, epilogue.residual, shape)[0]
-    return Normalized(back(epilogue.activation(_add(y, residual, x))))
+    with tf.control_dependencies(_shape_checks(norm.x, epilogue.residual)):
+        residual, checked = _as_images(norm, epilogue.residual, shape)[0], tf.shape(x)
+    return Normalized(back(epilogue.activation(_add(y, residual, checked))))
 
 
-def _check_shapes(x: tf.Tensor, residual: tf.Tensor) -> None:
+def _shape_checks(x: tf.Tensor, residual: tf.Tensor) -> list[Any]:
     if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
-        return
+        return []
     shapes = [tf.shape(x), tf.shape(residual)]
     # The raw op, since tf.Assert wraps it in a conditional. On the host, where shapes are, so
     # that a GPU need not wait; and with its name for a message, since a GPU has no strings.
     with tf.device("CPU:0"):
-        tf.raw_ops.Assert(
+        check = tf.raw_ops.Assert(
             condition=tf.reduce_all(tf.equal(*shapes)),
             data=shapes,
             summarize=-1,
             name="residual_must_have_the_shape_of_the_input",
         )
+    return [check]
 
 
-def _add(y: tf.Tensor, residual: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+def _add(y: tf.Tensor, residual: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     """An add that Grappler can see never broadcasts, even where sizes are unknown."""
-    if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
+    if y.shape.is_fully_defined() and residual.shape.is_fully_defined():
         return y + residual
-    shape = tf.shape(x)
     # The broadcast moves no data: it only ties the two shapes together.
     return compat.with_gradient(
         lambda a, b: a + tf.broadcast_to(b, shape), [y, residual], lambda dy: [dy, dy]

@@ -22,6 +22,9 @@ class TorchDevices(Devices):
     def on_gpu(self, model: keras.Model) -> bool:
         return any(variable.value.is_cuda for variable in model.weights)
 
+    def spans_processes(self, model: keras.Model) -> bool:
+        return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
     def peak_during(self, work: Callable[[], object]) -> float:
         torch.cuda.reset_peak_memory_stats()
         work()
