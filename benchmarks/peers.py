@@ -29,17 +29,28 @@ def tf_keras_step(**fields: Any) -> Callable[[], float]:
 
 
 def torch_step(**fields: Any) -> Callable[[], float]:
-    """Channels last, with the fused optimizer."""
     workload = workloads.Workload(**fields)
-    model = Translated(workloads.load(workload, fused=False)).to(memory_format=torch.channels_last)
+    return plain_step(
+        workloads.load(workload, fused=False), *map(torch.from_numpy, _batch(workload))
+    )
+
+
+def plain_step(
+    source: Any, x: Any, y: Any, half: bool = False, compiled: bool = False
+) -> Callable[[], float]:
+    """Channels last, with the fused optimizer; in float16, with autocast and loss scaling."""
+    model = Translated(source).to(x.device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4, 0.9, fused=True)
-    x, y = map(torch.from_numpy, _batch(workload))
+    scaler = torch.amp.GradScaler(x.device.type, enabled=half)
+    forward = torch.compile(model) if compiled else model
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(x.permute(0, 3, 1, 2)), y)
-        loss.backward()
-        optimizer.step()
+        with torch.autocast(x.device.type, torch.float16, enabled=half):
+            loss = nn.functional.cross_entropy(forward(x.permute(0, 3, 1, 2)), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         return float(loss.detach())
 
     return step

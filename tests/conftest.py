@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin on the other workers' cores
@@ -6,6 +7,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin on the other wo
 if os.environ.get("KERAS_BACKEND") == "jax":
     # These tests compile thousands of tiny programs. This leaves XLA's own passes on.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+if os.environ.get("KERAS_BACKEND") == "torch" and not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import keras
 import pytest
@@ -16,7 +20,7 @@ from keras_fastnorm.ops import kernels
 BACKEND = keras.backend.backend()
 ROUTES = {
     "tensorflow": ["native", "framework", "portable"],
-    "torch": ["framework", "portable"],
+    "torch": ["triton", "framework", "portable"],
     "jax": ["portable"],
 }[BACKEND]
 
@@ -47,7 +51,25 @@ def clean_process(monkeypatch):
     keras.config.set_dtype_policy("float32")
 
 
+@pytest.fixture
+def triton_route(monkeypatch):
+    """Forces it, with guard values around each buffer. Its trials have tests of their own."""
+    pytest.importorskip("triton")
+    from triton_support import guarded
+
+    from keras_fastnorm.backends.torch import launch, trials
+
+    monkeypatch.setenv(kernels.VARIABLE, "triton")
+    monkeypatch.setattr(launch, "launch", guarded(launch.launch))
+    monkeypatch.setattr(launch, "failure", "")
+    monkeypatch.setattr(trials, "verdict", lambda *_: launch.failure)
+    yield
+    assert not launch.failure
+
+
 @pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
     monkeypatch.setenv(kernels.VARIABLE, request.param)
+    if request.param == "triton":
+        request.getfixturevalue("triton_route")
     return request.param

@@ -1,15 +1,16 @@
 """What a backend provides. The defaults need nothing but `keras.ops`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_fastnorm.ops import norm_reference, update
-from keras_fastnorm.ops.kernels import Context, Kernel
-from keras_fastnorm.ops.norm import NormKernel
+from keras_fastnorm.ops.conv import ConvKernel
+from keras_fastnorm.ops.kernels import Context
+from keras_fastnorm.ops.norm import Backlog, NormKernel
 from keras_fastnorm.ops.update import UpdateKernel
 
 NO_OTHER = f"the {keras.backend.backend()} backend"
@@ -62,13 +63,24 @@ class Devices:
         return contextlib.nullcontext()
 
 
+class Eager(NamedTuple):
+    """What keeps a step's Python short, on a backend that runs it in every step."""
+
+    # All that the choice of a kernel depends on, but for the layer and its tensors. None if that
+    # is not known.
+    situation: Callable[[], Hashable]
+    signature: Callable[[Any], Hashable]  # the same, of a tensor or None
+    backlog: Callable[[], Backlog]
+    clear_gradients: Callable[[Any], None]  # of a model
+
+
 @dataclass(frozen=True)
 class Backend:
     # The tables for `select`. Those of norms and updates end on a kernel that takes everything.
     norms: tuple[NormKernel, ...] = (
         NormKernel("portable", norm_reference.forward, plain=True, note=NO_OTHER),
     )
-    convolutions: tuple[Kernel, ...] = ()
+    convolutions: tuple[ConvKernel, ...] = ()
     updates: tuple[UpdateKernel, ...] = (
         UpdateKernel("portable", update.reference, plain=True, note=NO_OTHER),
     )
@@ -76,6 +88,7 @@ class Backend:
     all_finite: Callable[..., Any] | None = None
     # Why the native kernels didn't load. None if it has no binding of them.
     native_problem: Callable[[], str] | None = None
+    facts: Callable[[], dict[str, str]] = dict  # for `doctor`
 
     # For work on some tensors and variables, called for training or not.
     context: Callable[[Sequence[Any], bool], Context] = lambda operands, training: Context()
@@ -83,8 +96,12 @@ class Backend:
     is_traced: Callable[[Any], bool] = lambda tensor: False
     # Whether a compiler is reading our Python code, which must then keep no state.
     is_compiling: Callable[[], bool] = lambda: False
-    # Whether the framework runs a user's code around a layer's call.
+    # Marks a function that such a compiler must run instead of reading it.
+    constant: Callable[[Any], Any] = lambda function: function
+    # Whether the framework runs a user's code around a layer's call, or around every layer's.
     is_hooked: Callable[[Any], bool] = lambda layer: False
+    are_all_hooked: Callable[[], bool] = lambda: False
     compiler: str = "XLA"  # what `jit_compile` turns on
     keeps_traces: bool = False  # whether a traced step ignores later changes to `trainable`
+    eager: Eager | None = None
     devices: Devices = field(default_factory=Devices)

@@ -121,7 +121,8 @@ def is_foreign(owner: object, name: str) -> bool:
 
 def stock(owner: object, name: str) -> Any:
     """The class's method, whatever the object has in its place."""
-    return getattr(type(owner), name).__get__(owner)
+    # Not a bound method, which torch.compile looks up on the object again after a graph break.
+    return functools.partial(getattr(type(owner), name), owner)
 
 
 @contextlib.contextmanager

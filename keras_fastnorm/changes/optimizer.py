@@ -15,7 +15,7 @@ from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger, trust
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.ops.kernels import Context, Route
+from keras_fastnorm.ops.kernels import Context, Route, Withdrawn
 from keras_fastnorm.ops.update import LossScale, Step, UpdateKernel, overridden
 
 _FUSED = "fused"
@@ -93,7 +93,10 @@ def _update_hook(optimizer: keras.Optimizer) -> _Hooks:
         kernel, route = choose(step)
         if kernel.whole_step:
             route = route.noting("the passes around the update are Keras' own")
-        _note(optimizer, route.noting(kernel.forward(step)))
+        try:
+            _note(optimizer, route.noting(kernel.forward(step)))
+        except Withdrawn:
+            update(gradients, variables, learning_rate)
 
     return {optimizer_api.UPDATE: update}
 
@@ -135,9 +138,11 @@ def _step_hooks(optimizer: keras.Optimizer) -> _Hooks:
         step = Step(optimizer, gradients, variables, loss_scale=scale)
         kernel, route = choose(step)
         if kernel.whole_step and not overridden(optimizer, optimizer_api.PASS_METHODS):
-            note = kernel.whole_step(step)
-            if note is not None:
-                return _note(optimizer, route.noting(note))
+            try:
+                if (note := kernel.whole_step(step)) is not None:
+                    return _note(optimizer, route.noting(note))
+            except Withdrawn:
+                pass
         gradients = gradients if scale is None else [scale.unscale(g) for g in gradients]
         ledger.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
 

@@ -75,7 +75,7 @@ class _Step:
         first = not self._has_run
         needed = first or (self._is_guarded() and trainer_api.holding_is_free(self._model))
         # A function of the user's own may need the iterator that it is given.
-        if needed and keras_api.is_stock(self._make):
+        if needed and keras_api.is_stock(getattr(type(self._model), f"make_{self._name}")):
             batches = trainer_api.hold(self._model, batches)
         if first:
             self._check_images(batches)

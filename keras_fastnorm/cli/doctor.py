@@ -42,6 +42,7 @@ def run() -> int:
             facts |= {"norm route": str(outcome.norm), "optimizer route": str(outcome.optimizer)}
             verdict = "passed" if passed else "FAILED"
             facts["self-test"] = f"{verdict} (error {outcome.error:.1e} against float64)"
+    facts |= BACKEND.facts()
     facts['precision="auto"'] = hardware.best_precision()
     if not passed:
         advice.append(f"Export {VARIABLE}=portable, and report this output as a bug.")

@@ -112,6 +112,12 @@ def replay(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) ->
     return graph._run_through_graph(inputs, operation_fn=replace)
 
 
+def only_moves_data(operation: Any) -> bool:
+    """Whether it is one of Keras' own layers that pool, reshape or merge."""
+    families = (f"keras.src.layers.{name}." for name in ("pooling", "reshaping", "merging"))
+    return bool(type(operation).__module__.startswith(tuple(families)))
+
+
 def last_node(layer: keras.Layer) -> Any:
     """A layer's latest call in any graph, or None."""
     return layer._inbound_nodes[-1] if layer._inbound_nodes else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
@@ -21,6 +21,7 @@ BUILD_IF_NEEDED = "_maybe_build"
 BEFORE_QUANTIZING = "_check_quantize_args"
 
 _CALL = "current_call_ctx"
+_CORE: Any = inspect.getmodule(backend.device_scope)  # its path differs between releases
 
 # What the `call` of a stock norm or convolution leaves to other methods.
 HELPERS = ("_moments", "convolution_op")
@@ -91,6 +92,23 @@ def came_from_config(layer: keras.Layer) -> bool:
 def in_stateless_scope() -> bool:
     """Whether assignments are being collected instead of carried out."""
     return bool(stateless_scope.in_stateless_scope())
+
+
+def values_of(items: Sequence[Any]) -> list[Any]:
+    """Each variable's tensor as it is stored, whatever the autocast scope; the others as they are.
+
+    Keras' own property takes a dozen calls for each.
+    """
+    if stateless_scope.in_stateless_scope():
+        with common.AutocastScope(None):
+            return [x.value if isinstance(x, keras.Variable) else x for x in items]
+    cls = keras.Variable
+    return [x._value if type(x) is cls or isinstance(x, cls) else x for x in items]
+
+
+def default_device() -> Any:
+    """Where Keras puts a tensor, on the PyTorch backend."""
+    return _CORE.get_device()
 
 
 def called_for_training() -> bool:

@@ -80,12 +80,12 @@ def slots(optimizer: keras.Optimizer, name: str, indices: Sequence[int]) -> list
 def state_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
     """All that our kernels may advance beside one variable."""
     lists = (getattr(optimizer, name, None) for name in _SLOTS.values())
-    found = (state[index_of(optimizer, variable)] for state in lists if state)
+    found = (state[indices_of(optimizer, [variable])[0]] for state in lists if state)
     return [slot for slot in found if slot is not None]
 
 
-def index_of(optimizer: keras.Optimizer, variable: Any) -> int:
-    return int(optimizer._get_variable_index(variable))
+def indices_of(optimizer: keras.Optimizer, variables: Sequence[Any]) -> list[int]:
+    return [optimizer._trainable_variables_indices[optimizer._var_key(v)] for v in variables]
 
 
 def built_variables(optimizer: keras.Optimizer) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 
+from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import patterns, roles, run
@@ -40,7 +41,7 @@ def _stays_stock(layer: keras.Layer) -> bool:
     if keras_api.in_symbolic_scope():
         return True
     altered = roles.alteration(layer)
-    if altered:
+    if altered and not BACKEND.is_compiling():
         ledger.note_choice(layer, ledger.Choice(Route("stock", f"it {altered}")))
     return bool(altered)
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, loss_scaling, traces, trust
+from keras_fastnorm.changes import ledger, loss_scaling, shortcuts, traces, trust
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import calls, graphs, probe, roles
 from keras_fastnorm.ops import kernels
@@ -105,6 +105,8 @@ def _convert_all(model: keras.Layer, depth: Depth) -> bool:
 
 def _convert_container(layer: keras.Layer) -> bool:
     changed = _convert_graph(layer)
+    if isinstance(layer, keras.Model):
+        changed |= shortcuts.install(layer)
     if isinstance(layer, keras.Sequential):  # it makes a new graph whenever a layer is added
         ledger.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
     elif not layer.built and not type(layer).__module__.startswith("keras."):

@@ -8,8 +8,8 @@ import keras
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import plan, run
-from keras_fastnorm.fusion.patterns import Block
+from keras_fastnorm.fusion import plan, replay, roles, run
+from keras_fastnorm.fusion.patterns import Call
 from keras_fastnorm.ops.tensors import is_dense
 
 _Wrap = Callable[[Any], Any]
@@ -20,7 +20,6 @@ def install(graph: keras.Function) -> bool:
         flat = keras.tree.flatten(inputs)
         if (
             call_fn is not None
-            or BACKEND.is_compiling()
             or keras_api.in_symbolic_scope()
             or len(flat) != len(graph.inputs)
             or any(isinstance(x, keras.KerasTensor) for x in flat)  # as when it is cloned
@@ -28,38 +27,68 @@ def install(graph: keras.Function) -> bool:
             stock = ledger.stock(graph, graph_api.RUN)
             return stock(inputs, operation_fn=operation_fn, call_fn=call_fn)
         values = {id(tensor): x for tensor, x in zip(graph.inputs, flat, strict=True)}
-        for step in plan.plan_of(graph):
-            _run_step(step, values, operation_fn, one_batch=len(flat) == 1)
+        _Pass(values, operation_fn, one_batch=len(flat) == 1).run(plan.plan_of(graph))
         return graph_api.pack_outputs(graph, [values[id(tensor)] for tensor in graph.outputs])
 
     return ledger.patch(graph, graph_api.RUN, run_graph)
 
 
-def _run_step(step: plan.Step, values: dict[int, Any], wrap: _Wrap, one_batch: bool) -> None:
-    done = 0
-    # Asked again, since a user's layer or hook may have changed this one's a moment ago.
-    if step.block is not None and plan.holds(step):
-        done = _run_block(step.block, values, wrap, one_batch)
-    for call in step.calls[done:]:
-        args, kwargs = call.node.arguments.fill_in(values)
-        outputs = keras.tree.flatten(wrap(call.operation)(*args, **kwargs))
-        values.update(zip(map(id, call.node.outputs), outputs, strict=False))
-    for key in step.expired:
-        values.pop(key, None)
+class _Pass:
+    """One run through a plan."""
 
+    def __init__(self, values: dict[int, Any], wrap: _Wrap, one_batch: bool) -> None:
+        self._values, self._wrap, self._one_batch = values, wrap, one_batch
+        self._situation = replay.situation()
+        # Kernels put nothing off where the situation is unknown.
+        self._backlog = BACKEND.eager.backlog() if BACKEND.eager and self._situation else None
+        self._disturbed = False  # whether a user's code may have changed a layer since the start
 
-def _run_block(block: Block, values: dict[int, Any], wrap: _Wrap, one_batch: bool) -> int:
-    """Returns how many of the block's calls it has done."""
-    x, residual = (
-        values[id(operand)] if isinstance(operand, keras.KerasTensor) else operand
-        for operand in (block.calls[0].operands[0], block.residual)
-    )
-    if not _is_plain(x) or (block.residual is not None and not _is_plain(residual)):
-        return 0
-    training = block.norm and graph_api.training_for(block.norm.node, wrap)
-    y, ran = run.block(block, run.Arguments(x, residual, training, None, True, one_batch))
-    values[id(ran.calls[-1].node.outputs[0])] = y
-    return len(ran.calls)
+    def run(self, steps: list[plan.Step]) -> None:
+        try:
+            for step in steps:
+                holds = step.block and (not self._disturbed or plan.holds(step))
+                done = self._run_block(step) if holds else 0
+                for call in step.calls[done:]:
+                    self._call(call)
+                for key in step.expired:
+                    self._values.pop(key, None)
+        finally:
+            self._settle()
+
+    def _call(self, call: Call) -> None:
+        inert = not self._disturbed and roles.is_inert(call.role)
+        if not inert:
+            self._settle()
+        args, kwargs = call.node.arguments.fill_in(self._values)
+        outputs = keras.tree.flatten(self._wrap(call.operation)(*args, **kwargs))
+        self._values.update(zip(map(id, call.node.outputs), outputs, strict=False))
+        if not inert:
+            self._disturbed, self._situation = True, replay.situation()
+
+    def _run_block(self, step: plan.Step) -> int:
+        """Returns how many of the block's calls it has done."""
+        block, values = step.block, self._values
+        assert block is not None
+        x, residual = [
+            values[id(operand)] if isinstance(operand, keras.KerasTensor) else operand
+            for operand in (step.calls[0].operands[0], block.residual)
+        ]
+        if not _is_plain(x) or (block.residual is not None and not _is_plain(residual)):
+            return 0
+        training = block.norm and graph_api.training_for(block.norm.node, self._wrap)
+        backlog = self._backlog
+        if backlog and block.norm and backlog.holds(block.norm.operation.moving_mean):
+            backlog.settle()  # a shared norm
+        given = run.Arguments(x, residual, training, None, True, self._one_batch, backlog)
+        y, ran = replay.block(block, given, step.fingerprint.memo, self._situation)
+        calls = step.calls if ran is block else ran.calls
+        values[id(calls[-1].node.outputs[0])] = y
+        return len(calls)
+
+    def _settle(self) -> None:
+        """Before anyone can look at the moving statistics."""
+        if self._backlog:
+            self._backlog.settle()
 
 
 def _is_plain(x: Any) -> bool:

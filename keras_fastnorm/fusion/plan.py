@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import patterns
+from keras_fastnorm.fusion.fingerprint import Fingerprint
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
 from keras_fastnorm.fusion.roles import Kind, role_of
 
@@ -22,19 +24,40 @@ class Step(NamedTuple):
     calls: list[Call]
     block: Block | None  # None for one call that runs as it is
     expired: list[int]  # the ids of the tensors that no later step needs
+    fingerprint: Fingerprint
 
 
 def plan_of(graph: keras.Function) -> list[Step]:
     """Made again whenever a layer has changed in a way that matters to it."""
-    memory = ledger.memory(graph)
-    steps: list[Step] | None = memory.get("plan")
-    if steps is None or not all(map(holds, steps)):
-        calls = [call_of(n, graph_api.operation_of(graph, n)) for n in graph_api.nodes_of(graph)]
-        steps = memory["plan"] = _make(calls, graph.outputs)
+    _renew(graph)
+    steps: list[Step] = ledger.memory(graph)["plan"]
+    if BACKEND.is_compiling():
+        for step in steps:
+            for call in step.calls:
+                role_of(call.operation)  # so that the compiler watches all that a role depends on
     return steps
 
 
+@BACKEND.constant
+def _renew(graph: keras.Function) -> None:
+    memory = ledger.memory(graph)
+    if "plan" not in memory or not all(map(holds, memory["plan"])):
+        calls = [call_of(n, graph_api.operation_of(graph, n)) for n in graph_api.nodes_of(graph)]
+        memory["plan"] = _make(calls, graph.outputs)
+
+
 def holds(step: Step) -> bool:
+    if BACKEND.is_compiling():
+        return _has_same_roles(step)
+    if step.fingerprint.matches():
+        return True
+    same = _has_same_roles(step)
+    if same:
+        step.fingerprint.take()
+    return same
+
+
+def _has_same_roles(step: Step) -> bool:
     return all(role_of(call.operation) == call.role for call in step.calls)
 
 
@@ -76,7 +99,9 @@ def _make(calls: Sequence[Call], outputs: Sequence[Any]) -> list[Step]:
         work.append((order.place(block), block.calls, block))
     work = sorted([*work, *placed.values()], key=lambda entry: entry[0])
 
-    steps = [Step(own, block, []) for _, own, block in work]
+    steps = [
+        Step(own, block, [], Fingerprint([c.operation for c in own])) for _, own, block in work
+    ]
     last_use = {id(x): step for step in steps for c in step.calls for x in c.node.input_tensors}
     for key, step in last_use.items():
         if None not in users[key]:

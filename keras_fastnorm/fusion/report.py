@@ -30,10 +30,10 @@ def report(model: keras.Layer) -> Report:
 
     Returns:
         A list with a row for each norm, and for each convolution of a small map. A row has `layer`
-        (its name), `route` ("native", "framework", "portable", or "stock" where the layer is left
-        alone), `fused_with` (such as `("add", "relu")`) and `reason` (why it is not fused further,
-        or not on the fastest route). Its `layers` has such a row for every layer that computes.
-        Printed, it is a summary by type of layer.
+        (its name), `route` ("native", "triton", "framework", "portable", or "stock" where the
+        layer is left alone), `fused_with` (such as `("add", "relu")`) and `reason` (why it is not
+        fused further, or not on the fastest route). Its `layers` has such a row for every layer
+        that computes. Printed, it is a summary by type of layer.
 
     Example:
         >>> print(report(convert(model)))
@@ -107,7 +107,7 @@ def _why_left_alone(layer: keras.Layer) -> str | None:
     if kind in ours and roles.is_converted(layer):
         return None
     if not isinstance(layer, ours):
-        return _ADVICE.get(kind, "") if BACKEND.convolutions else ""
+        return _ADVICE.get(kind, "") if any(k.cpu_only for k in BACKEND.convolutions) else ""
     if kind not in ours:
         return f"a subclass ({kind.__name__})"
     if kind in roles.CONVOLUTIONS and not BACKEND.convolutions:
@@ -145,7 +145,7 @@ def _predict(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
         context = _training_context(compiled, ": the persistent mode has no effect")
         norm = specs.norm_of(layer, x, True, None, Epilogue())
         return block.norm_choice(specs.choose_norm(norm, context)[1])
-    forward, route = specs.choose_conv(block, x, None, _training_context(compiled))
-    if forward is None and not route.reason:
+    kernel, _, route = specs.choose_conv(block, x, None, _training_context(compiled))
+    if kernel is None and not route.reason:
         route = route.noting("our kernels for it run on CPUs")
-    return block.producer_choice(route, forward is not None)
+    return block.producer_choice(route, kernel is not None)

@@ -20,6 +20,7 @@ from keras_fastnorm.ops.tensors import is_number
 
 class Kind(enum.Enum):
     OTHER = enum.auto()
+    INERT = enum.auto()  # it neither looks at another layer nor changes one
     PADDING = enum.auto()
     CONVOLUTION = enum.auto()
     DEPTHWISE = enum.auto()
@@ -39,6 +40,7 @@ class Role(NamedTuple):
 FOLLOWERS = (layers.Add, layers.Activation, layers.ReLU, layers.LeakyReLU)
 CONVOLUTIONS = {layers.Conv2D: Kind.CONVOLUTION, layers.DepthwiseConv2D: Kind.DEPTHWISE}
 _NO_ROLE = Role(Kind.OTHER)
+_INERT = (Kind.INERT, Kind.PADDING, Kind.ADD, Kind.ACTIVATION)
 
 
 def role_of(operation: Any) -> Role:
@@ -48,6 +50,10 @@ def role_of(operation: Any) -> Role:
         return role
     obstacle = role.obstacle or watcher(operation)
     return Role(role.kind, role.activation, obstacle, operation.compute_dtype, operation.autocast)
+
+
+def is_inert(role: Role) -> bool:
+    return role.kind in _INERT and not role.obstacle
 
 
 def is_converted(layer: keras.Layer) -> bool:
@@ -78,7 +84,7 @@ def _unknown(operation: Any) -> Role:
         return Role(kind, obstacle=f"is a subclass ({type(operation).__name__})")
     if isinstance(operation, (layers.PReLU, layers.ELU, layers.Softmax)):
         return _activation("has no kernel")
-    return _NO_ROLE
+    return Role(Kind.INERT) if graph_api.only_moves_data(operation) else _NO_ROLE
 
 
 def _activation(found: Activation | str) -> Role:

@@ -13,8 +13,8 @@ from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import patterns, specs
 from keras_fastnorm.fusion.patterns import Block, Stop
 from keras_fastnorm.ops.epilogue import LINEAR, Epilogue
-from keras_fastnorm.ops.kernels import Route
-from keras_fastnorm.ops.norm import Norm, NormKernel
+from keras_fastnorm.ops.kernels import Route, Withdrawn
+from keras_fastnorm.ops.norm import Backlog, Norm, NormKernel
 from keras_fastnorm.ops.tensors import read, static_shape
 
 _ORIGIN = "_keras_fastnorm_origin"
@@ -28,6 +28,14 @@ class Arguments(NamedTuple):
     # Whether the block stands in for its layers' `__call__`s, instead of running inside one.
     bypasses: bool = False
     one_batch: bool = False  # whether all tensors come from one input of the model
+    backlog: Backlog | None = None
+    trail: list["Ran"] | None = None  # gets an entry for the producer, and one for the norm
+
+
+class Ran(NamedTuple):
+    kernel: Any  # None for Keras' own code
+    spec: Any
+    choice: ledger.Choice
 
 
 class Origin(NamedTuple):
@@ -46,7 +54,7 @@ def origin_of(tensor: Any) -> Origin | None:
 
 def block(block: Block, given: Arguments) -> tuple[Any, Block]:
     """Gives the output, and the block that it is of: without followers, if they don't fit."""
-    x = _convolve(block, given) if block.producer else given.x
+    x, bias = convolve(block, given) if block.producer else (given.x, None)
     if block.norm is None:
         return x, block
     if block.followers and block.residual is not None and len(block.norm.operands) == 1:
@@ -54,7 +62,7 @@ def block(block: Block, given: Arguments) -> tuple[Any, Block]:
         if why := patterns.misfit(add, x, given.residual, block.norm.role.dtype):
             cut = Block(block.padding, block.producer, block.norm, stop=Stop(add.operation, why))
             block, given = cut, given._replace(residual=None)
-    return _normalize(block, x, given), block
+    return _normalize(block, x, bias, given), block
 
 
 def extended(origin: Origin, longer: Block, y: Any) -> Any:
@@ -73,20 +81,34 @@ def _entering(layer: keras.Layer, x: Any, given: Arguments) -> Any:
     return keras_api.entered(layer, x) if given.bypasses else contextlib.nullcontext(x)
 
 
-def _convolve(block: Block, given: Arguments) -> Any:
+def convolve(block: Block, given: Arguments) -> tuple[Any, Any]:
+    """Gives the producer's output, and its bias if that is left to the norm."""
     assert block.producer is not None
-    layer = block.producer.operation
+    layer, bias = block.producer.operation, None
     with _entering(layer, given.x, given) as x:
         context = BACKEND.context(
             [x, keras_api.stored_kernel(layer)], keras_api.called_for_training()
         )
-        forward, route = specs.choose_conv(block, x, _remaker(x), context)
+        kernel, conv, route = specs.choose_conv(block, x, _remaker(x), context)
+        if kernel and kernel.bias_is_a_pass and _norm_takes_bias(block):
+            (bias,), conv.bias = keras_api.values_of([conv.bias]), None
+        choice = block.producer_choice(route, kernel is not None)
         # Inference that no kernel is meant for says nothing of how the layer trains.
-        if forward or route.reason:
-            ledger.note_choice(layer, block.producer_choice(route, forward is not None))
-        if forward is None:
-            return ledger.stock(layer, "call")(block.padding.operation(x) if block.padding else x)
-        return forward() if layer.activation is None else layer.activation(forward())
+        if (kernel or route.reason) and not BACKEND.is_compiling():
+            ledger.note_choice(layer, choice)
+        if given.trail is not None:
+            given.trail.append(Ran(kernel, conv, choice))
+        if kernel is None:
+            y = ledger.stock(layer, "call")(block.padding.operation(x) if block.padding else x)
+            return y, None
+        y = kernel.forward(conv)
+        return y if layer.activation is None else layer.activation(y), bias
+
+
+def _norm_takes_bias(block: Block) -> bool:
+    assert block.producer is not None
+    linear = block.producer.operation.activation in (None, keras.activations.linear)
+    return linear and block.norm is not None and block.norm.operation.axis in (-1, 3)
 
 
 def _remaker(x: Any) -> Callable[[], Any] | None:
@@ -97,15 +119,22 @@ def _remaker(x: Any) -> Callable[[], Any] | None:
     return None if recompute is None else lambda: recompute(origin.norm, origin.saved)
 
 
-def _normalize(block: Block, x: Any, given: Arguments) -> Any:
+def _normalize(block: Block, x: Any, bias: Any, given: Arguments) -> Any:
     assert block.norm is not None
     layer = block.norm.operation
     with _entering(layer, x, given) as x:
         x = keras.ops.convert_to_tensor(x)
         norm = specs.norm_of(layer, x, given.training, given.mask, _epilogue(block, x, given))
+        norm.bias, norm.backlog = bias, given.backlog
         context = BACKEND.context([x, norm.moving_mean], norm.called_for_training)
         kernel, route = specs.choose_norm(norm, context)
-        y, saved = kernel.forward(norm)
+        try:
+            y, saved = kernel.forward(norm)
+        except Withdrawn:
+            kernel, route = specs.choose_norm(norm, context)
+            y, saved = kernel.forward(norm)
+    if given.trail is not None:
+        given.trail.append(Ran(kernel, norm, block.norm_choice(route)))
     return _finish(y, Origin(block, kernel, route, norm, saved))
 
 

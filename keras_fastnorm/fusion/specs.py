@@ -10,7 +10,7 @@ from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion.patterns import Block
 from keras_fastnorm.fusion.roles import Kind
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.ops.conv import Conv, window
+from keras_fastnorm.ops.conv import Conv, ConvKernel, window
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.kernels import Context, Route
 from keras_fastnorm.ops.norm import Norm, NormKernel
@@ -54,13 +54,13 @@ def choose_norm(norm: Norm, context: Context) -> tuple[NormKernel, Route]:
 
 def choose_conv(
     block: Block, x: Any, remake: Callable[[], Any] | None, context: Context
-) -> tuple[Callable[[], Any] | None, Route]:
-    """What gives the producer's output before its activation; None for Keras' own code."""
+) -> tuple[ConvKernel | None, Any, Route]:
+    """The producer's kernel and spec. With no kernel, Keras' own code must run."""
     conv = _conv_of(block, x, remake)
     if isinstance(conv, str):
-        return None, Route("stock", conv)
+        return None, None, Route("stock", conv)
     kernel, route = kernels.select(BACKEND.convolutions, conv, context)
-    return (None if kernel is None else lambda: kernel.forward(conv)), route
+    return kernel, conv, route
 
 
 def _conv_of(block: Block, x: Any, remake: Callable[[], Any] | None) -> Conv | str:

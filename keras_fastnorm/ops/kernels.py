@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 VARIABLE = "KERAS_FASTNORM_ROUTE"
-_ROUTES = ("native", "framework", "portable")  # the fastest first
+_ROUTES = ("native", "triton", "framework", "portable")  # the fastest first
+_BACKENDS = {"native": "TensorFlow", "triton": "PyTorch"}
+
+
+class Withdrawn(RuntimeError):
+    """A kernel failed before it changed anything, and has an obstacle from now on."""
 
 
 class Route(NamedTuple):
@@ -40,6 +45,7 @@ class Kernel:
     obstacle: Callable[[Any, Context], str] = lambda spec, context: ""
     unavailable: Callable[[], str] = lambda: ""
     plain: bool = False  # whether it emits only ops that compilers and converters know
+    compiles: bool = False  # whether a compiler can take it all the same
     cpu_only: bool = False
     note: str = ""  # for `report`, whenever it is chosen
 
@@ -51,15 +57,18 @@ def forced() -> str:
     value = os.environ.get(VARIABLE) or "auto"
     if value not in ("auto", *_ROUTES):
         raise ValueError(
-            f"Expected {VARIABLE} to be auto, native, framework or portable. Received: {value!r}"
+            f"Expected {VARIABLE} to be auto, {', '.join(_ROUTES)}. Received: {value!r}"
         )
     return value
 
 
 def check_forced(table: Sequence[Kernel], backend: str) -> None:
     """Refuses to pretend that our own kernels run where there are none."""
-    if forced() == _ROUTES[0] != table[0].route:
-        raise ValueError(f"{VARIABLE}=native needs the TensorFlow backend. Received: {backend}")
+    wanted = forced()
+    if wanted in _BACKENDS and all(kernel.route != wanted for kernel in table):
+        raise ValueError(
+            f"{VARIABLE}={wanted} needs the {_BACKENDS[wanted]} backend. Received: {backend}"
+        )
 
 
 def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, Route]:
@@ -88,8 +97,9 @@ def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, R
 
 
 def _obstacle(kernel: Kernel, spec: Any, context: Context, wanted: str) -> str:
-    if not kernel.plain and (context.compiled or context.may_be_saved):
-        return context.compiled or context.may_be_saved
+    outsider = ("" if kernel.compiles else context.compiled) or context.may_be_saved
+    if outsider and not kernel.plain:
+        return outsider
     problem = kernel.unavailable()
     if problem and kernel.route == wanted:
         raise RuntimeError(f"The {wanted} route is not available: {problem}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 
@@ -11,9 +11,17 @@ from keras_fastnorm.ops.kernels import Context, Kernel
 from keras_fastnorm.ops.tensors import dtype_of, is_number, read
 
 
+class Backlog(Protocol):
+    """Updates of moving statistics that kernels have put off, to do them all at once."""
+
+    def holds(self, moving_mean: keras.Variable) -> bool: ...
+
+    def settle(self) -> None: ...
+
+
 @dataclass
 class Norm:
-    """`epilogue(normalize(x))`, and in training one update of the moving statistics."""
+    """`epilogue(normalize(x + bias))`, and in training one update of the moving statistics."""
 
     x: Any
     gamma: Any  # or None
@@ -31,6 +39,8 @@ class Norm:
     synchronized: bool
     renorm: Any  # the layer whose corrections apply, or None
     epilogue: Epilogue
+    bias: Any = None  # a tensor that the convolution before it left out
+    backlog: Any = None  # the backend's `Backlog`, if the moving statistics can wait
 
     @property
     def channels(self) -> int:

@@ -27,6 +27,8 @@ def normalized(norm: Norm, find_merge: Callable[[], Merge | None] = _no_replicas
     """The output before the epilogue. `find_merge` is asked only for a synchronized norm."""
     dtype = statistics_dtype(norm.x)
     x, (gamma, beta) = read(norm.x, dtype), norm.affine(dtype)
+    if norm.bias is not None:
+        x = x + read(norm.bias, dtype)
     if not norm.batch_statistics:
         # Keras' own form, which converters know how to fold into the convolution before it.
         axis = -1 if norm.axis == norm.rank - 1 else norm.axis

@@ -38,6 +38,19 @@ def reference(step: Step) -> str:
     return ""
 
 
+def clipping_of(optimizer: keras.Optimizer) -> tuple[str, float]:
+    """The kernels' name for it, and its limit."""
+    options = (
+        ("norm", optimizer.clipnorm),
+        ("global_norm", optimizer.global_clipnorm),
+        ("value", optimizer.clipvalue),
+    )
+    for name, limit in options:
+        if limit and limit > 0:
+            return name, limit
+    return "none", 0.0
+
+
 def overridden(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
     """The first of these methods that is not Keras' own, nor one of our hooks."""
     for name in methods:

@@ -19,18 +19,24 @@ def gpu_script(*flags):
 
 
 @pytest.mark.parametrize(
-    ("backend", "checks", "cases"),
+    ("backend", "flags", "checks", "timings"),
     [
-        pytest.param("tensorflow", 6, 9, marks=pytest.mark.slow),
-        pytest.param("jax", 2, 5, marks=pytest.mark.slow),
-        ("torch", 2, 5),
+        pytest.param("tensorflow", [], 6, 20, marks=pytest.mark.slow),
+        pytest.param("jax", [], 2, 11, marks=pytest.mark.slow),
+        pytest.param("torch", [], 2, 15, marks=pytest.mark.slow),
+        ("torch", ["--nocompile"], 2, 12),
     ],
 )
-def test_the_gpu_script_in_its_cpu_mode(backend, checks, cases):
-    result = gpu_script("--cpu", "--backends", backend)
+def test_the_gpu_script_in_its_cpu_mode(backend, flags, checks, timings, tmp_path):
+    path = tmp_path / "page.md"
+    path.write_text((FOLDER.parent / "docs" / "performance.md").read_text())
+    result = gpu_script("--cpu", "--backends", backend, "--page", path, *flags)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert (result.stdout.count(", ok\n"), result.stdout.count("ms, fused")) == (checks, cases)
-    assert ("persistent mode: off" in result.stdout) == (backend == "tensorflow")
+    section = path.read_text().partition("<!-- gpu -->\n")[2].partition("<!-- /gpu -->")[0]
+    assert section.strip() == result.stdout.strip()
+    assert (section.count(", ok\n"), section.count(" ms | ")) == (checks, timings)
+    assert ("persistent mode: off" in section) == (backend == "tensorflow")
+    assert ("| `gradient_sums` |" in section) == (backend == "torch")
 
 
 def test_the_gpu_script_says_when_there_is_no_gpu():

@@ -1,11 +1,12 @@
 """What runs on PyTorch, and its own transformations."""
 
 import collections
+import functools
 
 import keras
 import pytest
 import torch
-from models import residual, twins
+from models import Norm, conv, functional, residual, twins
 from optimizer_table import Twins, adam
 from support import (
     LOSS,
@@ -115,6 +116,39 @@ def test_torch_compile():
     x = torch.tensor(normal((2, 8, 8, 3)))
     compiled = torch.compile(convert(model), backend="aot_eager", fullgraph=True)
     assert_close(compiled(x, training=True), stock(x, training=True))
+    assert_close(model.weights, stock.weights)
+
+
+class Branching(keras.Layer):
+    def call(self, x):
+        return x * 2 if x.sum() > 0 else x * 2.0
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@pytest.mark.parametrize(
+    "route", ["triton", pytest.param("framework", marks=pytest.mark.slow)], indirect=True
+)
+@pytest.mark.parametrize(
+    "breaks_in", [pytest.param("a layer", marks=pytest.mark.slow), "the scaler"]
+)
+def test_a_compiled_step_with_a_graph_break(route, breaks_in, monkeypatch):
+    def make():
+        middle = Branching() if breaks_in == "a layer" else keras.layers.Identity()
+        return functional(lambda x: Norm()(conv()(middle(keras.layers.ReLU()(Norm()(x))))))
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    model, stock = twins(make)
+    for each in (model, stock):
+        optimizer = keras.optimizers.Adam(epsilon=0.01)
+        if breaks_in == "the scaler":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        each.compile(optimizer, "mse", jit_compile=each is model)
+        data = normal((4, 8, 8, 3)), normal((4, 8, 8, 4), 1)
+        callbacks = [FastNormCallback("float32")] * (each is model)
+        each.fit(*data, batch_size=2, shuffle=False, verbose=0, callbacks=callbacks)
     assert_close(model.weights, stock.weights)
 
 

@@ -20,7 +20,7 @@ from keras_fastnorm.backends.tensorflow import (
     update_native,
 )
 from keras_fastnorm.ops import kernels, norm_reference, update
-from keras_fastnorm.ops.conv import SMALL_MAP
+from keras_fastnorm.ops.conv import SMALL_MAP, ConvKernel
 from keras_fastnorm.ops.kernels import Kernel
 from keras_fastnorm.ops.norm import Norm, Normalized, NormKernel, fused_obstacle
 from keras_fastnorm.ops.update import UpdateKernel
@@ -52,28 +52,28 @@ NORMS = (
 )
 
 CONVOLUTIONS = (
-    Kernel(
+    ConvKernel(
         "portable",
         conv_small.product,
         conv_small.has_one_output,
         note=f"{SMALL_MAP}: a matrix product",
         **_SMALL,
     ),
-    Kernel(
+    ConvKernel(
         "portable",
         conv_small.padded,
         conv_small.applies,
         note=f"{SMALL_MAP}: padded first",
         **_SMALL,
     ),
-    Kernel(
+    ConvKernel(
         "native",
         conv_native.depthwise,
         lambda conv, _: conv.depthwise,
         conv_native.obstacle,
         **_NATIVE,
     ),
-    Kernel(
+    ConvKernel(
         "native",
         conv_native.dense,
         lambda conv, around: around.differentiated and not conv.depthwise,
@@ -81,7 +81,7 @@ CONVOLUTIONS = (
         note="only in training",
         **_NATIVE,
     ),
-    Kernel(
+    ConvKernel(
         "framework",
         conv_gradients.by_framework,
         lambda conv, around: around.differentiated and not conv.depthwise and bool(conv.remake),

@@ -38,7 +38,7 @@ class Batch:
 
     def slot_handles(self, names: Sequence[str]) -> list[list[tf.Tensor]]:
         """For each kind of state, this replica's handles in the order of the variables."""
-        indices = [optimizer_api.index_of(self.optimizer, v) for v in self.variables]
+        indices = optimizer_api.indices_of(self.optimizer, self.variables)
         return [
             [_handle(slot) for slot in optimizer_api.slots(self.optimizer, name, indices)]
             for name in names

@@ -62,7 +62,7 @@ def _update(fused: Batch, rate: Any) -> None:
         for gradient, variable in zip(gradients, fused.variables, strict=True):
             optimizer.update_step(gradient, update_batch.backing(variable), rate)
         return
-    rule = update_rules.rule_of(optimizer, rate)
+    rule = update_rules.rule_of(optimizer)
     op, names, scalars = _PLANS[rule.kernel](optimizer, rate)
     state = fused.slot_handles(rule.slots)
     for gradient, handle, *slots in zip(gradients, fused.handles(), *state, strict=True):

@@ -10,7 +10,7 @@ from keras_fastnorm.backends.tensorflow import all_reduce, binding, context, upd
 from keras_fastnorm.backends.tensorflow.update_batch import Batch, float32
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import update_rules
-from keras_fastnorm.ops.update import Step
+from keras_fastnorm.ops.update import Step, clipping_of
 
 
 def forward(step: Step) -> str:
@@ -34,12 +34,12 @@ def _can_take_whole_step(optimizer: keras.Optimizer, fused: Batch, rest: Batch) 
         return bool(fused)
     # Keras resets every accumulator. It also clips each replica's own, where ours hold the sum.
     everything = not rest and len(fused.variables) == len(optimizer_api.built_variables(optimizer))
-    return everything and (context.replicas() == 1 or _clipping(optimizer)[0] == "none")
+    return everything and (context.replicas() == 1 or clipping_of(optimizer)[0] == "none")
 
 
 def _all_passes(optimizer: keras.Optimizer, fused: Batch, rest: Batch, loss_scale: Any) -> str:
     """Unscales, accumulates, clips, decays, updates and averages. `rest` is already unscaled."""
-    clipping, clip = _clipping(optimizer)
+    clipping, clip = clipping_of(optimizer)
     if clipping != "none" and context.replicas() > 1:
         # Keras clips each replica's gradients before it sums them.
         count = len(fused.gradients)
@@ -80,15 +80,6 @@ def all_finite(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
     return binding.ops().fast_norm_all_finite(gradients)
 
 
-def _clipping(optimizer: keras.Optimizer) -> tuple[str, float]:
-    options = (
-        ("norm", optimizer.clipnorm),
-        ("global_norm", optimizer.global_clipnorm),
-        ("value", optimizer.clipvalue),
-    )
-    return next(((name, limit) for name, limit in options if limit and limit > 0), ("none", 0.0))
-
-
 def _update(
     batch: Batch,
     rate: Any,
@@ -101,7 +92,7 @@ def _update(
     accumulation_steps: int = 1,
 ) -> tf.Tensor:
     optimizer, rate = batch.optimizer, float32(rate)
-    rule = update_rules.rule_of(optimizer, rate)
+    rule = update_rules.rule_of(optimizer)
     slots, due = rule.slots, True
     if accumulation_steps > 1:
         slots += ("gradient_accumulator",)
@@ -114,7 +105,7 @@ def _update(
         variables=batch.handles(),
         state=[handle for handles in batch.slot_handles(slots) for handle in handles],
         gradients=all_reduce.sum_in_packs(batch.gradients, [v.shape for v in batch.variables]),
-        coefficients=[float32(value) for value in rule.coefficients],
+        coefficients=[float32(value) for value in rule.coefficients(rate)],
         learning_rate=rate,
         loss_scale=float32(loss_scale),
         weight_decay=float32(0.0 if weight_decay is None else weight_decay),

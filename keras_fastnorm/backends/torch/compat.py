@@ -15,6 +15,11 @@ class _Foreach:
 
 foreach = _Foreach()
 
+# Makes a GPU the current one, and gives the one that was. A negative index does nothing.
+exchange_device = torch.cuda._exchange_device
+is_autocasting = torch._C._is_any_autocast_enabled
+has_storage = torch._C._has_storage  # which a tensor under `vmap` lacks
+
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [f"_global{name}" for name in _HOOKS]
@@ -23,7 +28,31 @@ _GLOBAL_HOOKS = [f"_global{name}" for name in _HOOKS]
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether PyTorch does more around a module's call than run Keras' `forward`."""
     own = map(vars(module).get, (*_HOOKS, "forward", "_compiled_call_impl"))
-    return any(own) or any(map(vars(torch.nn.modules.module).get, _GLOBAL_HOOKS))
+    return any(own) or are_all_hooked()
+
+
+def are_all_hooked() -> bool:
+    return any(map(vars(torch.nn.modules.module).get, _GLOBAL_HOOKS))
+
+
+def clear_gradients(model: torch.nn.Module) -> None:
+    """`zero_grad`, without naming each parameter."""
+    for module in model.modules():
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                parameter.grad = None
+
+
+def is_under_dynamo() -> bool:
+    """After a graph break it runs some functions as they are, but reads those that they call."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def quick_apply(function: type) -> Any:
+    """An autograd function's `apply`, less the Python that `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply
 
 
 def is_transformed() -> bool:

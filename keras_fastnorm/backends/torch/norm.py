@@ -6,21 +6,22 @@ from typing import Any
 
 import torch
 
-from keras_fastnorm.backends.torch import norm_cpu
-from keras_fastnorm.ops.epilogue import RELU
+from keras_fastnorm.backends.torch import moving, norm_cpu
+from keras_fastnorm.compat import keras_api
+from keras_fastnorm.ops.epilogue import LINEAR, RELU
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.norm import Norm, Normalized, fused_obstacle
 
-# The CPU kernel computes x * scale + offset, which loses log2(|mean| / deviation) bits.
-_MAX_MEAN_IN_DEVIATIONS = 8
+
+def settings_obstacle(norm: Norm, context: Context) -> str:
+    synchronized = norm.batch_statistics and norm.synchronized
+    return fused_obstacle(norm, context) or ("synchronized across replicas" if synchronized else "")
 
 
 def obstacle(norm: Norm, context: Context) -> str:
     """Why the op can't run this norm, or an empty string."""
-    if reason := fused_obstacle(norm, context):
+    if reason := settings_obstacle(norm, context):
         return reason
-    if norm.batch_statistics and norm.synchronized:
-        return "synchronized across replicas"
     if math.prod(norm.x.shape) <= (norm.channels if norm.batch_statistics else 0):
         return "fewer elements than PyTorch's kernel takes"
     return ""
@@ -29,18 +30,22 @@ def obstacle(norm: Norm, context: Context) -> str:
 def forward(norm: Norm) -> Normalized:
     folds = norm.batch_statistics and norm_cpu.suits(norm.x, norm.axis)
     to_kernel, back = (lambda x: x, lambda y: y) if folds else _views(norm)
-    x = to_kernel(norm.x)
-    gamma, beta = norm.affine("float32")
+    gamma, beta = keras_api.values_of((norm.gamma, norm.beta))
+    if gamma is None or beta is None or not gamma.dtype == beta.dtype == torch.float32:
+        gamma, beta = norm.affine("float32")
     if norm.batch_statistics:
-        y, mean, variance = _train(x, gamma, beta, float(norm.epsilon), folds)
-        _update_moving(norm, mean, variance)
+        y = _train(norm, to_kernel(norm.x), gamma, beta, folds)
     else:
-        # Copies, since the backward pass reads them, and a shared layer may have moved them.
-        mean, variance = (value.detach().clone() for value in norm.moving("float32"))
-        y = _batch_norm(x, gamma, beta, mean, variance, False, float(norm.epsilon))
+        x = norm.x if norm.bias is None else norm.x + norm.bias.to(norm.x.dtype)
+        # A copy, since the backward pass reads them, and a shared layer may have moved them.
+        values = torch.stack(keras_api.values_of((norm.moving_mean, norm.moving_variance)))
+        mean, variance = values.detach().float().unbind()
+        y = _batch_norm(to_kernel(x), gamma, beta, mean, variance, False, float(norm.epsilon))
     residual, activation = norm.epilogue.residual, norm.epilogue.activation
     z = y if residual is None else y.add_(to_kernel(residual))
-    return Normalized(back(z.relu_() if activation == RELU else activation(z)))
+    if activation.name != LINEAR.name:
+        z = z.relu_() if activation.name == RELU.name else activation(z)
+    return Normalized(back(z))
 
 
 def _views(norm: Norm) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
@@ -55,33 +60,44 @@ def _views(norm: Norm) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
 def _batch_norm(
     x: Any, gamma: Any, beta: Any, mean: Any, variance: Any, training: bool, epsilon: float
 ) -> Any:
+    if x.is_cpu:  # where there is nothing to choose from
+        return torch.native_batch_norm(x, gamma, beta, mean, variance, training, 1.0, epsilon)[0]
     cudnn = torch.backends.cudnn.enabled
     return torch.batch_norm(x, gamma, beta, mean, variance, training, 1.0, epsilon, cudnn)
 
 
-def _train(x: Any, gamma: Any, beta: Any, epsilon: float, folds: bool) -> tuple[Any, Any, Any]:
-    """The output, the batch's mean, and its biased variance."""
+def _train(norm: Norm, x: Any, gamma: Any, beta: Any, folds: bool) -> Any:
+    epsilon, channels = float(norm.epsilon), gamma.shape[0]
+    # With a momentum of 1, the op leaves the batch's statistics in the first two.
+    mean, variance, spare = moving.zeros(norm, channels)
+    if norm.bias is not None:
+        beta = _Cancelled.apply(beta, norm.bias, spare)
 
-    def run(x: Any) -> Any:
+    def run(x: Any, mean: Any, variance: Any) -> Any:
         if folds:
             return norm_cpu.Train.apply(x, gamma, beta, epsilon)
-        # With a momentum of 1, the op leaves the batch's statistics in these.
-        mean, variance = torch.zeros((2, x.shape[1]), dtype=torch.float32, device=x.device)
-        y = _batch_norm(x, gamma, beta, mean, variance, True, epsilon)
-        return y, mean, variance * (1 - x.shape[1] / x.numel())  # less Bessel's correction
+        return _batch_norm(x, gamma, beta, mean, variance, True, epsilon), mean, variance
 
-    y, mean, variance = run(x)
-    if x.device.type == "cpu" and x.dtype == torch.float32:
-        far = mean.square() > _MAX_MEAN_IN_DEVIATIONS**2 * (variance + epsilon)
-        if far.any():
-            y, drift, variance = run(x - mean.view(-1, *[1] * (0 if folds else x.ndim - 2)))
-            mean = mean + drift
-    return y, mean, variance
+    y, mean, variance = run(x, mean, variance)
+    if norm_cpu.is_too_far(x, mean, variance, epsilon):
+        centered = x - mean.view(-1, *[1] * (0 if folds else x.ndim - 2))
+        y, drift, variance = run(centered, torch.zeros_like(mean), torch.zeros_like(mean))
+        mean = mean + drift
+    less_bessel = 1.0 if folds else 1 - channels / x.numel()
+    moving.update(norm, mean, variance, less_bessel)
+    return y
 
 
-def _update_moving(norm: Norm, mean: Any, variance: Any) -> None:
-    """Moves each channel whose statistics are finite. Each op here is a launch on a GPU."""
-    rate = (variance < torch.inf) * (1.0 - norm.momentum)
-    pairs = zip((norm.moving_mean, norm.moving_variance), (mean, variance), strict=True)
-    for (variable, batch), old in zip(pairs, norm.moving("float32"), strict=True):
-        variable.assign(torch.lerp(old.detach(), batch.nan_to_num(0, 0, 0), rate))
+class _Cancelled(torch.autograd.Function):
+    """Gives beta, and a zero gradient to a bias, which the batch's mean takes out again."""
+
+    @staticmethod
+    def forward(ctx: Any, beta: Any, bias: Any, zeros: Any) -> Any:
+        # `data`, or autograd would take a change of the gradient for one of its neighbours.
+        ctx.spare_zeros = [zeros.data]
+        return beta.view_as(beta)
+
+    @staticmethod
+    def backward(ctx: Any, dbeta: Any) -> tuple[Any, ...]:
+        zeros = ctx.spare_zeros.pop() if ctx.spare_zeros else torch.zeros_like(dbeta)
+        return dbeta, zeros, None

@@ -13,11 +13,22 @@ import torch
 from keras_fastnorm.backends.torch import compat
 
 _WIDEST_ROW = 4096  # the kernels' running sums stay in the nearest cache
+_MAX_MEAN_IN_DEVIATIONS = 8
+
+
+def needs_care(x: Any) -> bool:
+    return bool(x.is_cpu and x.dtype == torch.float32)
 
 
 def suits(x: Any, axis: int) -> bool:
-    plain = x.device.type == "cpu" and x.dtype == torch.float32 and axis == x.ndim - 1
-    return plain and not compat.is_transformed()
+    return needs_care(x) and axis == x.ndim - 1 and not compat.is_transformed()
+
+
+def is_too_far(x: Any, mean: Any, variance: Any, epsilon: float) -> bool:
+    """The CPU kernel computes x * scale + offset, which loses log2(|mean| / deviation) bits."""
+    if not needs_care(x):
+        return False
+    return bool((mean.square() > _MAX_MEAN_IN_DEVIATIONS**2 * (variance + epsilon)).any())
 
 
 def _folded(x: Any) -> Any:

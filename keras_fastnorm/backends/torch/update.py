@@ -11,7 +11,8 @@ import keras
 import torch
 
 from keras_fastnorm.backends.torch import compat
-from keras_fastnorm.compat import optimizer_api
+from keras_fastnorm.backends.torch.context import ORDINARY
+from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.update import Step, fused_obstacle
@@ -21,13 +22,13 @@ Tensors = list[torch.Tensor]
 
 
 def _adam(o: Any, rule: Rule, rate: Any, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
-    step_size = rule.coefficients[-1]  # with both corrections in it, as Keras has them
+    step_size = rule.coefficients(rate)[-1]  # with both corrections in it, as Keras has them
     compat.uncorrected_adam(w, g, state, step_size, o.beta_1, o.beta_2, o.epsilon)
 
 
 def _lamb(o: Any, rule: Rule, rate: Any, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
     each, (m, v) = compat.foreach, state
-    rate_1, rate_2, epsilon, correction_1, correction_2 = rule.coefficients
+    rate_1, rate_2, epsilon, correction_1, correction_2 = rule.coefficients(rate)
     each.lerp_(m, g, rate_1)
     each.mul_(v, 1 - rate_2)
     each.addcmul_(v, g, g, rate_2)
@@ -55,13 +56,12 @@ def applies(step: Step, _: Context) -> bool:
 
 def forward(step: Step) -> str:
     optimizer, rate = step.optimizer, keras.ops.cast(step.rate, "float32")
-    rule = update_rules.rule_of(optimizer, rate)
-    indices = [optimizer_api.index_of(optimizer, variable) for variable in step.variables]
-    state = [_values(optimizer_api.slots(optimizer, name, indices)) for name in rule.slots]
+    rule = update_rules.rule_of(optimizer)
+    state = state_of(optimizer, rule.slots, step.variables)
     with torch.no_grad():
-        dense = [gradient.contiguous() for gradient in step.gradients]
+        dense = list(map(torch.Tensor.contiguous, step.gradients))
         update = _UPDATES[type(optimizer).update_step]
-        update(optimizer, rule, rate, _values(step.variables), dense, state)
+        update(optimizer, rule, rate, keras_api.values_of(step.variables), dense, state)
     return ""
 
 
@@ -70,28 +70,47 @@ def foreach_obstacle(step: Step, _: Context) -> str:
     return fused_obstacle(step) or ("" if batched else f"Keras has no foreach ops for {name}")
 
 
-def _values(variables: Sequence[keras.Variable]) -> Tensors:
-    return [variable.value for variable in variables]
+def state_of(optimizer: Any, slots: Sequence[str], variables: Sequence[Any]) -> list[Tensors]:
+    indices = optimizer_api.indices_of(optimizer, variables)
+    return [keras_api.values_of(optimizer_api.slots(optimizer, name, indices)) for name in slots]
 
 
 def obstacle(step: Step, _: Context) -> str:
-    gradients, variables = step.gradients, step.variables
-    if (reason := fused_obstacle(step)) or not variables:
+    if (reason := fused_obstacle(step)) or not step.variables:
         return reason
-    if len(set(map(id, variables))) < len(variables):
-        return "a variable is listed twice"
-    weights = _values(variables)
-    device = weights[0].device
-    if device.type not in ("cpu", "cuda"):
-        return f"no fused ops on {device.type}"
-    for g, w in zip(gradients, weights, strict=True):
-        if not (_is_plain(g, device) and _is_plain(w, device) and w.is_contiguous()):
-            return "not all are dense float32 tensors on one device"
-        if g.shape != w.shape:
-            return "a gradient broadcasts"
-    return ""
+    return "a variable is listed twice" if has_repeats(step) else tensors_obstacle(step)
 
 
-def _is_plain(x: Any, device: torch.device) -> bool:
-    ordinary = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return ordinary and (x.dtype, x.layout, x.device) == (torch.float32, torch.strided, device)
+def has_repeats(step: Step) -> bool:
+    return len(set(map(id, step.variables))) < len(step.variables)
+
+
+def tensors_obstacle(step: Step) -> str:
+    """All or none: Keras computes its scalars in the dtype of the first variable that it gets."""
+    weights = keras_api.values_of(step.variables)
+    if weights[0].device.type not in ("cpu", "cuda"):
+        return f"no fused ops on {weights[0].device.type}"
+    plain = _are_plain(step.gradients, weights)
+    return "" if plain else "not all are dense float32 tensors of one shape on one device"
+
+
+def _are_plain(gradients: Sequence[Any], weights: Tensors) -> bool:
+    plain = (torch.float32, torch.strided, weights[0].device)
+    fits = [
+        type(g) in ORDINARY
+        and type(w) in ORDINARY
+        and (g.dtype, g.layout, g.device) == (w.dtype, w.layout, w.device) == plain
+        and g.shape == w.shape
+        and w.is_contiguous()
+        for g, w in zip(gradients, weights, strict=True)
+    ]
+    return all(fits)
+
+
+def all_finite(gradients: Sequence[Any], stock: Callable[[Sequence[Any]], Any]) -> Any:
+    """In a few launches, where Keras has several for each gradient."""
+    given = [g for g in gradients if g is not None]
+    if not given or torch.compiler.is_compiling() or not _are_plain(given, given):
+        return stock(gradients)
+    largest = compat.foreach.norm([g for g in given if 0 not in g.shape], torch.inf)
+    return torch.stack(largest).max() < torch.inf

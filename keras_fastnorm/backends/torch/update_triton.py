@@ -1,0 +1,89 @@
+"""An optimizer's step by our Triton kernels: one launch for all variables."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+
+from keras_fastnorm.backends.torch import compat, update_passes
+from keras_fastnorm.backends.torch.update import has_repeats, state_of
+from keras_fastnorm.compat import keras_api, optimizer_api
+from keras_fastnorm.ops import update_rules
+from keras_fastnorm.ops.tensors import is_number
+from keras_fastnorm.ops.update import Step, clipping_of, reference
+
+
+def forward(step: Step) -> str:
+    uses = collections.Counter(map(id, step.variables))
+
+    def part(repeated: bool) -> Step:
+        chosen = [i for i, v in enumerate(step.variables) if (uses[id(v)] > 1) == repeated]
+        gradients, variables = ([xs[i] for i in chosen] for xs in (step.gradients, step.variables))
+        return step._replace(gradients=gradients, variables=variables)
+
+    _launch(part(False), step.rate, passes=False)
+    if not has_repeats(step):
+        return ""
+    reference(part(True))
+    return "variables that are listed twice are left to Keras"
+
+
+def whole_step(step: Step) -> str | None:
+    optimizer = step.optimizer
+    if optimizer.gradient_accumulation_steps or has_repeats(step):
+        return None
+    # The averages cover every variable, with a gradient in this step or not.
+    complete = len(step.variables) == len(optimizer_api.built_variables(optimizer))
+    _launch(
+        step, optimizer.learning_rate, passes=True, averages=bool(optimizer.use_ema and complete)
+    )
+    if optimizer.use_ema and not complete:
+        optimizer_api.average_all(optimizer)
+    return ""
+
+
+def _launch(step: Step, rate: Any, passes: bool, averages: bool = False) -> None:
+    """With `passes` it also unscales, clips and decays."""
+    optimizer = step.optimizer
+    pairs = zip(step.gradients, step.variables, keras_api.values_of(step.variables), strict=True)
+    filled = [(g, variable, w) for g, variable, w in pairs if 0 not in w.shape]
+    if not filled:
+        return
+    gradients, variables, weights = map(list, zip(*filled, strict=True))
+    rate = keras.ops.cast(rate, "float32")
+    rule = update_rules.rule_of(optimizer)
+    clipping, clip = clipping_of(optimizer) if passes else ("none", 0.0)
+    decay = optimizer.weight_decay if passes else None
+    decays = [decay is not None and optimizer_api.decays(optimizer, v) for v in variables]
+    scale = step.loss_scale.value if step.loss_scale else 1.0
+    scalars = [rate, scale, 0.0 if decay is None else decay, clip]
+    scalars += _averaging(optimizer) if averages else (0.0, 0.0)
+    with torch.no_grad():
+        state = state_of(optimizer, [*rule.slots, *["average"] * averages], variables)
+        average = state.pop() if averages else []
+        run = update_passes.op if compat.is_under_dynamo() else update_passes.step
+        run(
+            *(gradients, weights, average, [tensor for kind in state for tensor in kind]),
+            _vector([*scalars, *rule.coefficients(rate)], weights[0].device),
+            *(decays, rule.kernel, clipping),
+        )
+
+
+def _averaging(optimizer: keras.Optimizer) -> tuple[Any, Any]:
+    """The average's momentum in this step, and whether the average then replaces the weights."""
+    step, momentum = keras_api.values_of([optimizer.iterations, optimizer.ema_momentum])
+    every = optimizer.ema_overwrite_frequency
+    return (step != 0) * momentum, (step + 1) % every == 0 if every else 0.0
+
+
+def _vector(values: Sequence[Any], device: torch.device) -> Any:
+    """Made on the device, since a copy from the host would wait for all earlier work."""
+    options = {"dtype": torch.float32, "device": device}
+    return torch.stack(
+        [
+            torch.full((), x, **options) if is_number(x) else torch.as_tensor(x, **options)
+            for x in keras_api.values_of(values)
+        ]
+    )

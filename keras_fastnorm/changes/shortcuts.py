@@ -1,0 +1,75 @@
+"""Keras' own training step, with quicker walks through the model's layers.
+
+An eager step lists all weights three times, and all layers and parameters besides. Nothing is
+cached here, so nothing can go stale.
+"""
+
+import functools
+from typing import Any
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import walks
+
+
+def install(model: keras.Model) -> bool:
+    """Returns whether anything changed."""
+    if BACKEND.eager is None:
+        return False
+    hooks = {
+        "train_step": functools.partial(_on_a_view, "train_step"),
+        walks.REGULARIZATION: functools.partial(_on_a_view, walks.REGULARIZATION),
+        walks.FLATTEN: walks.flatten,
+        "zero_grad": _zero_grad,
+    }
+    # Only Keras' own code is known not to mind.
+    stock = {name: hook for name, hook in hooks.items() if _is_inherited(model, name)}
+    return any([ledger.patch(model, n, _eagerly(model, n, hook)) for n, hook in stock.items()])
+
+
+def _is_inherited(model: keras.Model, name: str) -> bool:
+    return getattr(type(model), name) is getattr(keras.Model, name)
+
+
+def _eagerly(model: keras.Model, name: str, hook: Any) -> Any:
+    original = getattr(keras.Model, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if BACKEND.is_compiling() or getattr(type(model), name) is not original:
+            return ledger.stock(model, name)(*args, **kwargs)
+        return hook(model, *args, **kwargs)
+
+    return method
+
+
+class _View:
+    """A model, as one of its own methods sees it."""
+
+    def __init__(self, model: keras.Model) -> None:
+        vars(self)["_model"] = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._model, name, value)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model(*args, **kwargs)
+
+    @property
+    def trainable_weights(self) -> list[keras.Variable]:
+        return walks.trainable_weights(self._model)
+
+
+def _on_a_view(name: str, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(model), name)(_View(model), *args, **kwargs)
+
+
+def _zero_grad(model: keras.Model, set_to_none: bool = True) -> None:
+    if set_to_none and BACKEND.eager and walks.has_parameters(model):
+        BACKEND.eager.clear_gradients(model)
+    else:
+        ledger.stock(model, "zero_grad")(set_to_none)

@@ -1,0 +1,110 @@
+"""Runs a block on the kernels that it chose before, where nothing that they depend on differs.
+
+Reading the layers and choosing takes several times as long as launching does.
+"""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.changes import ledger
+from keras_fastnorm.compat import keras_api
+from keras_fastnorm.fusion import run
+from keras_fastnorm.fusion.patterns import Block
+from keras_fastnorm.fusion.run import Arguments, Ran
+from keras_fastnorm.ops import kernels
+from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.epilogue import Epilogue
+from keras_fastnorm.ops.norm import Norm
+
+_MOST_KEPT = 8  # for one block: training and inference, on a few shapes
+
+
+class _Replay(NamedTuple):
+    """Its specs hold variables, but no tensors."""
+
+    conv: Ran | None  # None also where the producer must go the long way
+    norm: Ran | None
+    has_bias: bool  # whether the norm takes the producer's
+
+
+def situation() -> Hashable:
+    """None where each block must choose anew."""
+    if BACKEND.eager is None or keras_api.in_stateless_scope():
+        return None
+    own = BACKEND.eager.situation()
+    return None if own is None else (own, kernels.forced())
+
+
+def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -> tuple[Any, Block]:
+    """As `run.block`. `memo` must last only as long as the block's layers stay as they are."""
+    if now is None or BACKEND.eager is None:
+        return run.block(block, given)
+    signature = BACKEND.eager.signature
+    key = now, bool(given.training), signature(given.x), signature(given.residual)
+    if (known := memo.get(key)) is not None:
+        try:
+            return _again(block, known, given), block
+        except kernels.Withdrawn:
+            pass
+    trail: list[Ran] = []
+    y, ran = run.block(block, given._replace(trail=trail))
+    if ran is block and (found := _replay_of(block, trail, given)):
+        if len(memo) >= _MOST_KEPT:
+            memo.clear()
+        memo[key] = found
+    return y, ran
+
+
+def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | None:
+    """None if the norm's operands had to be cast or moved."""
+    conv, norm = trail[0] if block.producer else None, trail[-1] if block.norm else None
+    if norm:
+        spec, producer = norm.spec, block.producer and block.producer.operation
+        if spec.epilogue.residual is not given.residual or spec.renorm is not None:
+            return None
+        if not (_feeds(producer, spec, given) if producer else spec.x is given.x):
+            return None
+        empty = replace(spec, x=None, bias=None, backlog=None)
+        empty.epilogue = spec.epilogue._replace(residual=None)
+        norm = norm._replace(spec=empty)
+    if conv and conv.kernel and conv.spec.x is given.x and _is_stored(conv.spec):
+        conv = conv._replace(spec=replace(conv.spec, x=None))
+    else:
+        conv = None
+    return _Replay(conv, norm, bool(norm) and trail[-1].spec.bias is not None)
+
+
+def _feeds(producer: Any, norm: Norm, given: Arguments) -> bool:
+    """Whether the norm is sure to get its output as it is."""
+    known = keras_api.is_stock(producer.activation) or producer.activation is None
+    same = producer.compute_dtype == norm.output_dtype and norm.x.device == given.x.device
+    return known and same
+
+
+def _is_stored(conv: Conv) -> bool:
+    """Not so a kernel with LoRA, which is computed in each call."""
+    return isinstance(conv.kernel, keras.Variable)
+
+
+def _again(block: Block, known: _Replay, given: Arguments) -> Any:
+    x, bias = given.x, None
+    if block.producer and known.conv:
+        layer, (kernel, spec, choice) = block.producer.operation, known.conv
+        x = kernel.forward(Conv(**{**spec.__dict__, "x": x}))
+        x = x if layer.activation is None else layer.activation(x)
+        if known.has_bias:
+            (bias,) = keras_api.values_of([layer.bias])
+        ledger.note_choice(layer, choice)
+    elif block.producer:
+        x, bias = run.convolve(block, given)
+    if block.norm and known.norm:
+        kernel, spec, choice = known.norm
+        epilogue = Epilogue(given.residual, spec.epilogue.activation)
+        fresh = {"x": x, "bias": bias, "epilogue": epilogue, "backlog": given.backlog}
+        x = kernel.forward(Norm(**{**spec.__dict__, **fresh})).y
+        ledger.note_choice(block.norm.operation, choice)
+    return x

@@ -1,0 +1,1 @@
+"""The Triton kernels. They know no framework; `backends/torch/` launches them."""

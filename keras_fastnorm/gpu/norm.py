@@ -1,0 +1,297 @@
+"""y = activation(normalize(x + bias) * gamma + beta + residual), for x of [rows, channels].
+
+Each direction takes two passes. A program has WIDTH channels of a chunk of `span` rows, and walks
+it in tiles of HEIGHT rows. The first pass leaves each chunk's sums in `parts`. There are at most
+HEIGHT chunks, so in the second pass each program merges its channels' sums as one tile. No program
+waits for another, and the order of every sum follows from the shape alone.
+
+The channel count comes as `groups * ALIGN`, which shows the compiler how wide a load may be.
+`gamma`, `beta`, `bias` and `residual` may be None. Loops are `while`s, since the interpreter of
+Triton 3.6 can't run a `for` to a bound that is an argument.
+"""
+
+import triton
+import triton.language as tl
+
+from keras_fastnorm.gpu import activations
+
+# One compiled kernel serves every size, and vectors that start anywhere.
+_kernel = triton.jit(
+    do_not_specialize=["rows", "groups", "span"],
+    do_not_specialize_on_alignment=[
+        *("gamma", "beta", "bias"),
+        *("moving_mean", "moving_variance", "new_mean", "new_variance"),
+    ],
+)
+
+
+@triton.jit
+def _share(
+    rows: tl.tensor, groups: tl.tensor, span: tl.tensor, ALIGN: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple:
+    """The channel count; and this program's channels, its chunk, and that chunk's rows."""
+    channels = groups.to(tl.int64) * ALIGN
+    program, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(channels, WIDTH)
+    chunk = program // blocks
+    c = program % blocks * WIDTH + tl.arange(0, WIDTH)
+    return channels, c, chunk, chunk * span, tl.minimum(chunk * span + span, rows)
+
+
+@triton.jit
+def _tile(
+    start: tl.tensor, stop: tl.tensor, c: tl.tensor, channels: tl.tensor, HEIGHT: tl.constexpr
+) -> tuple:
+    """A tile's offsets, and which of them exist."""
+    row = start + tl.arange(0, HEIGHT)[:, None]
+    return row * channels + c[None, :], (row < stop) & (c < channels)[None, :]
+
+
+@triton.jit
+def _read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointer, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _vector(
+    pointer: tl.tensor, c: tl.tensor, channels: tl.tensor, DEFAULT: tl.constexpr
+) -> tl.tensor:
+    if pointer is None:
+        values = tl.full(c.shape, DEFAULT, tl.float32)
+    else:
+        values = _read(pointer + c, c < channels)
+    return values
+
+
+@triton.jit
+def _affine(
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    drift: tl.tensor,
+    inverse: tl.tensor,
+    c: tl.tensor,
+    channels: tl.tensor,
+) -> tuple:
+    """z = (x - center) * scale + offset. Every pass must round it alike, hence the `fma`s."""
+    scale = _vector(gamma, c, channels, 1.0) * inverse
+    return scale[None, :], tl.fma(-drift, scale, _vector(beta, c, channels, 0.0))[None, :]
+
+
+@_kernel
+def moments(
+    x: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.int64,
+    groups: tl.int64,
+    span: tl.int64,
+    ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+) -> None:
+    """Sums about the mean of the chunk's first tile, which keeps them from cancelling."""
+    channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
+    count = (stop - start).to(tl.float32)
+    at, there = _tile(start, stop, c, channels, HEIGHT)
+    shift = tl.sum(_read(x + at, there), 0) / tl.minimum(count, HEIGHT)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    squares = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    while start < stop:
+        at, there = _tile(start, stop, c, channels, HEIGHT)
+        shifted = tl.where(there, _read(x + at, there) - shift[None, :], 0.0)
+        total += shifted
+        squares += shifted * shifted
+        start += HEIGHT
+    drift = tl.div_rn(tl.sum(total, 0), count)
+    # abs, since rounding can leave a constant channel's variance just below zero.
+    variance = tl.abs(tl.div_rn(tl.sum(squares, 0), count) - drift * drift)
+    own = parts + chunk * 3 * channels + c
+    tl.store(own, shift, c < channels)
+    tl.store(own + channels, drift, c < channels)
+    tl.store(own + 2 * channels, variance, c < channels)
+
+
+@triton.jit
+def _merged_moments(
+    parts: tl.tensor,
+    rows: tl.tensor,
+    span: tl.tensor,
+    c: tl.tensor,
+    channels: tl.tensor,
+    HEIGHT: tl.constexpr,
+) -> tuple:
+    """The batch's mean as center + drift, which one float32 can't hold; and its variance."""
+    chunk = tl.arange(0, HEIGHT)[:, None].to(tl.int64)
+    count = tl.maximum(tl.minimum(rows - chunk * span, span), 0)
+    weight = tl.div_rn(count.to(tl.float32), rows.to(tl.float32))
+    at, there = parts + chunk * 3 * channels + c[None, :], (count > 0) & (c < channels)[None, :]
+    shifts = _read(at, there)
+    center = tl.sum(shifts * weight, 0)
+    means = tl.where(there, shifts - center[None, :], 0.0) + _read(at + channels, there)
+    drift = tl.sum(means * weight, 0)
+    apart = means - drift[None, :]
+    return center, drift, tl.sum((_read(at + 2 * channels, there) + apart * apart) * weight, 0)
+
+
+@_kernel
+def forward(
+    x: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    parts: tl.tensor,
+    statistics: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    bias: tl.tensor,
+    moving_mean: tl.tensor,
+    moving_variance: tl.tensor,
+    new_mean: tl.tensor,
+    new_variance: tl.tensor,
+    keep: tl.float32,
+    rate: tl.float32,
+    epsilon: tl.float32,
+    parameter: tl.float32,
+    rows: tl.int64,
+    groups: tl.int64,
+    span: tl.int64,
+    ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """With no `parts` it goes by the moving statistics. Their new values may overwrite them.
+
+    `statistics` gets what the backward pass needs: center, drift and 1 / deviation.
+    """
+    channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
+    writes = c < tl.where(chunk == 0, channels, 0)
+    if parts is None:
+        center = _read(moving_mean + c, c < channels)
+        drift = -_vector(bias, c, channels, 0.0)
+        variance = _read(moving_variance + c, c < channels)
+    else:
+        center, drift, variance = _merged_moments(parts, rows, span, c, channels, HEIGHT)
+        mean = center + drift + _vector(bias, c, channels, 0.0)
+        finite = tl.abs(mean) + variance < float("inf")
+        old_mean, old_variance = _read(moving_mean + c, writes), _read(moving_variance + c, writes)
+        tl.debug_barrier()  # several threads read each value that one then overwrites
+        tl.store(new_mean + c, tl.where(finite, old_mean * keep + mean * rate, old_mean), writes)
+        moved = old_variance * keep + variance * rate
+        tl.store(new_variance + c, tl.where(finite, moved, old_variance), writes)
+    inverse = tl.div_rn(tl.full(c.shape, 1.0, tl.float32), tl.sqrt_rn(variance + epsilon))
+    tl.store(statistics + c, center, writes)
+    tl.store(statistics + channels + c, drift, writes)
+    tl.store(statistics + 2 * channels + c, inverse, writes)
+
+    scale, offset = _affine(gamma, beta, drift, inverse, c, channels)
+    while start < stop:
+        at, there = _tile(start, stop, c, channels, HEIGHT)
+        z = tl.fma(_read(x + at, there) - center[None, :], scale, offset)
+        if residual is not None:
+            z += _read(residual + at, there)
+        tl.store(y + at, activations.value(z, parameter, ACTIVATION), there)
+        start += HEIGHT
+
+
+@triton.jit
+def _saved(statistics: tl.tensor, c: tl.tensor, channels: tl.tensor) -> tuple:
+    at, there = statistics + c, c < channels
+    return _read(at, there), _read(at + channels, there), _read(at + 2 * channels, there)
+
+
+@_kernel
+def gradient_sums(
+    dy: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    y: tl.tensor,
+    dz: tl.tensor,
+    dx: tl.tensor,
+    parts: tl.tensor,
+    statistics: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    parameter: tl.float32,
+    rows: tl.int64,
+    groups: tl.int64,
+    span: tl.int64,
+    ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Sums g and g * (x - center), where g is the gradient before the activation.
+
+    `y`, if given, stands in for z. `dz`, if given, gets g, which is the residual's gradient. `dx`
+    is given for a frozen norm, whose input gradient needs no sums.
+    """
+    channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
+    center, drift, inverse = _saved(statistics, c, channels)
+    scale, offset = _affine(gamma, beta, drift, inverse, c, channels)
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    products = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    while start < stop:
+        at, there = _tile(start, stop, c, channels, HEIGHT)
+        centered = tl.where(there, _read(x + at, there) - center[None, :], 0.0)
+        z = tl.fma(centered, scale, offset) if y is None else _read(y + at, there)
+        if residual is not None:
+            z += _read(residual + at, there)
+        g = activations.backward(_read(dy + at, there), z, parameter, ACTIVATION)
+        if dz is not None:
+            tl.store(dz + at, g, there)
+        if dx is not None:
+            tl.store(dx + at, g * scale, there)
+        total += g
+        products += g * centered
+        start += HEIGHT
+    own = parts + chunk * 2 * channels + c
+    tl.store(own, tl.sum(total, 0), c < channels)
+    tl.store(own + channels, tl.sum(products, 0), c < channels)
+
+
+@_kernel
+def gradients(
+    dy: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    dweights: tl.tensor,
+    parts: tl.tensor,
+    statistics: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    parameter: tl.float32,
+    rows: tl.int64,
+    groups: tl.int64,
+    span: tl.int64,
+    ALIGN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """dx = scale * (g - mean(g) - unit * mean(g * unit)), where unit is the normalized x.
+
+    `dweights` gets the gradients of gamma, beta and the bias. A frozen norm passes no `dx`.
+    """
+    channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
+    center, drift, inverse = _saved(statistics, c, channels)
+    each = tl.arange(0, HEIGHT)[:, None].to(tl.int64)
+    at = each * 2 * channels + c[None, :]
+    there = (each * span < rows) & (c < channels)[None, :]
+    dbeta = tl.sum(_read(parts + at, there), 0)
+    dgamma = (tl.sum(_read(parts + at + channels, there), 0) - drift * dbeta) * inverse
+    writes = c < tl.where(chunk == 0, channels, 0)
+    tl.store(dweights + c, dgamma, writes)
+    tl.store(dweights + channels + c, dbeta, writes)
+    if dx is None:
+        dbias = dbeta * _vector(gamma, c, channels, 1.0) * inverse
+        tl.store(dweights + 2 * channels + c, dbias, writes)
+    else:
+        tl.store(dweights + 2 * channels + c, 0.0, writes)  # the batch's mean takes the bias out
+        scale, offset = _affine(gamma, beta, drift, inverse, c, channels)
+        slope = tl.div_rn(dgamma * inverse, rows.to(tl.float32))
+        level = tl.div_rn(dbeta, rows.to(tl.float32)) - drift * slope
+        while start < stop:
+            at, there = _tile(start, stop, c, channels, HEIGHT)
+            centered = _read(x + at, there) - center[None, :]
+            z = tl.fma(centered, scale, offset)
+            g = activations.backward(_read(dy + at, there), z, parameter, ACTIVATION)
+            tl.store(dx + at, (g - level[None, :] - centered * slope[None, :]) * scale, there)
+            start += HEIGHT
