@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from keras.optimizers import LossScaleOptimizer
 from stored_models import DATA, small_classifier
+from packaging.version import Version
 from support import BACKEND, assert_close, run_python
 
 from keras_fastnorm import FastNormCallback, revert
@@ -115,6 +116,7 @@ def stored_state(scaler):
     return values if scaler else values[:8] + values[12:]
 
 
+@pytest.mark.skipif(Version(keras.__version__) < Version("3.16"), reason="Keras 3.16 wrote it")
 def test_format_1_model_files_open_as_they_did():
     model = keras.saving.load_model(STORED / "model.keras")
     assert [layer.compute_dtype for layer in model.layers] == ["float16"] * 4 + ["float32"]

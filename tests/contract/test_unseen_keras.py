@@ -83,7 +83,7 @@ def test_a_loss_scaler_passes_its_check():
 def test_another_formula_for_adam(rewrite, monkeypatch):
     adam, old = keras.optimizers.Adam, keras.optimizers.Adam.update_step
     new = rewrite(adam, "update_step", lambda o, g, v, rate: old(o, g, v, rate * 0.99))
-    monkeypatch.setitem(update_rules._BY_UPDATE_STEP, new, update_rules._BY_UPDATE_STEP[old])
+    monkeypatch.setitem(update_rules._CLASSES, new, adam)
     with pytest.warns(UserWarning, match="3.99.0.dev2030 differs.*Adam's step") as caught:
         model = fitted(FastNormCallback(None), FastNormCallback(None))
     assert len(notices_in(caught)) == 1
