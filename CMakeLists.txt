@@ -44,7 +44,7 @@ if(FASTNORM_WERROR)
   add_compile_options(-Werror)
 endif()
 
-set(sources core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
+set(sources core/by_name.cc core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
     norm/interface.cc norm/norm.cc
     conv/conv.cc conv/depthwise.cc conv/direct.cc conv/interface.cc conv/winograd.cc
     update/interface.cc update/update.cc)
@@ -82,15 +82,17 @@ set(sources conv_ops.cc norm_ops.cc op.cc update_ops.cc)
 list(TRANSFORM sources PREPEND ${src}/bindings/tensorflow/)
 add_library(fastnorm_tensorflow MODULE ${sources})
 target_link_libraries(fastnorm_tensorflow PRIVATE fastnorm)
+add_library(fastnorm_xla MODULE ${src}/bindings/xla/handler.cc)
+target_link_libraries(fastnorm_xla PRIVATE fastnorm)
 # Python looks for one name on every system.
 set_target_properties(fastnorm PROPERTIES SUFFIX .so)
 if(APPLE)
   target_link_options(fastnorm_tensorflow PRIVATE -undefined dynamic_lookup)
-  set_target_properties(fastnorm_tensorflow PROPERTIES INSTALL_RPATH @loader_path)
+  set_target_properties(fastnorm_tensorflow fastnorm_xla PROPERTIES INSTALL_RPATH @loader_path)
 else()
-  set_target_properties(fastnorm_tensorflow PROPERTIES INSTALL_RPATH $ORIGIN)
+  set_target_properties(fastnorm_tensorflow fastnorm_xla PROPERTIES INSTALL_RPATH $ORIGIN)
 endif()
-install(TARGETS fastnorm fastnorm_tensorflow LIBRARY DESTINATION keras_fastnorm/native)
+install(TARGETS fastnorm fastnorm_tensorflow fastnorm_xla LIBRARY DESTINATION keras_fastnorm/native)
 
 if(FASTNORM_TESTS)
   enable_testing()

@@ -131,8 +131,20 @@ def without_norms() -> str:
 
 
 def backends() -> str:
-    cases = {
-        "ResNet50, batch 16, PyTorch": _sides(Workload("ResNet50", 16, 224), KERAS_BACKEND="torch"),
-        "ResNet50, batch 4, JAX": _sides(Workload("ResNet50", 4, 224), KERAS_BACKEND="jax"),
-    }
-    return page.table(["case", *_PAIR], [[name, *_pair(_race(c))] for name, c in cases.items()])
+    names = {"torch": "PyTorch", "jax": "JAX"}
+    rows = []
+    for model in _APPLICATIONS[:3]:
+        large, small = Workload(model, 16, 224), Workload(model, 4, 224)
+        fused = _race(
+            {b: large.contender(True, KERAS_BACKEND=b) for b in ("tensorflow", *names)}, 7
+        )
+        for backend, name in names.items():
+            pair = _race(_sides(large, KERAS_BACKEND=backend), 2)
+            base = _race(_sides(small, KERAS_BACKEND=backend), 1)
+            stock, ours = ((pair[s].peak_mb - base[s].peak_mb) / 12 for s in ("stock", "fused"))
+            share = ratio(fused["tensorflow"].seconds, fused[backend].seconds)
+            growth = f"{stock:.0f} → {ours:.0f} ({ours / stock:.2f}x)"
+            rows.append([model, name, *_pair(pair), growth, share])
+    header = ["model", "backend", *_PAIR, "MiB per added image", "of our speed on TensorFlow"]
+    machine = f"Batch 16, on {hardware.cpu_name()}, with the {library.require().isa} kernels."
+    return f"{machine}\n\n{page.table(header, rows)}"

@@ -20,8 +20,8 @@ from keras_fastnorm.ops import kernels
 BACKEND = keras.backend.backend()
 ROUTES = {
     "tensorflow": ["native", "framework", "portable"],
-    "torch": ["triton", "framework", "portable"],
-    "jax": ["portable"],
+    "torch": ["native", "triton", "framework", "portable"],
+    "jax": ["native", "portable"],
 }[BACKEND]
 
 if BACKEND == "tensorflow":
@@ -49,6 +49,11 @@ def clean_process(monkeypatch):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def framework_route(monkeypatch):
+    monkeypatch.setenv(kernels.VARIABLE, "framework")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import functools
 import keras
 import pytest
 from keras import optimizers as stock
-from support import BACKEND, assert_close, normal, to_numpy
+from support import BACKEND, assert_close, normal, optimizer_route, to_numpy
 
 from keras_fastnorm import FusedOptimizer
 from keras_fastnorm.changes import ledger
@@ -113,4 +113,4 @@ class Twins:
         assert_close(*results, tolerance)
         # Only our own code notes a choice, so this shows that the steps went through it.
         choice = ledger.last_choice(getattr(self.fused, "inner_optimizer", self.fused))
-        assert choice.route.name == route
+        assert choice.route.name == optimizer_route(route)

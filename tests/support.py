@@ -14,7 +14,12 @@ from keras_fastnorm import FusedBatchNormalization
 from keras_fastnorm.changes import ledger
 
 BACKEND = keras.backend.backend()
-BEST_ROUTE = {"tensorflow": "native", "torch": "framework", "jax": "portable"}[BACKEND]
+BEST_ROUTE = "native"
+
+
+def optimizer_route(route):
+    """On JAX, XLA fuses an optimizer's step by itself."""
+    return "portable" if BACKEND == "jax" else route
 
 
 def normal(shape, seed=0, mean=0.0, deviation=1.0):

@@ -33,6 +33,10 @@ typedef struct {
 /* How many threads work on one call, the caller's included. It starts at 1. */
 void fastnorm_set_threads(int count);
 int fastnorm_threads(void);
+/* Runs `work(data)` on up to `threads` threads, and returns when all have, as GOMP_parallel does. */
+typedef void (*fastnorm_team)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+/* Uses the host's threads in place of our own; null ends that. A forked child uses its own. */
+void fastnorm_borrow_team(fastnorm_team team);
 /* The instruction sets that this CPU runs, widest first; null past the last. */
 const char* fastnorm_supported_isa(int index);
 const char* fastnorm_isa(void);
@@ -134,6 +138,19 @@ int fastnorm_average(fastnorm_tensors variables, fastnorm_tensors averages, floa
                      bool overwrite, fastnorm_error* error);
 
 int fastnorm_all_finite(fastnorm_tensors gradients, bool* finite, fastnorm_error* error);
+
+/* Any of the above by its name, for bindings that have no code for each. core/by_name.cc tells what
+ * each takes. An output that is updated in place is not among the inputs. */
+
+typedef struct {
+  const char* name;
+  fastnorm_tensors inputs, outputs;
+  const double* numbers;
+  int64_t number_count;
+  const char* text;
+} fastnorm_request;
+
+int fastnorm_call(const fastnorm_request* request, fastnorm_error* error);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -41,6 +41,7 @@ class _Pass:
         self._situation = replay.situation()
         # Kernels put nothing off where the situation is unknown.
         self._backlog = BACKEND.eager.backlog() if BACKEND.eager and self._situation else None
+        self._recipes: dict[int, Any] = {}  # keyed as the values are
         self._disturbed = False  # whether a user's code may have changed a layer since the start
 
     def run(self, steps: list[plan.Step]) -> None:
@@ -76,13 +77,15 @@ class _Pass:
         if not _is_plain(x) or (block.residual is not None and not _is_plain(residual)):
             return 0
         training = block.norm and graph_api.training_for(block.norm.node, self._wrap)
-        backlog = self._backlog
+        backlog = self._backlog if self._situation else None
         if backlog and block.norm and backlog.holds(block.norm.operation.moving_mean):
             backlog.settle()  # a shared norm
-        given = run.Arguments(x, residual, training, None, True, self._one_batch, backlog)
-        y, ran = replay.block(block, given, step.fingerprint.memo, self._situation)
+        recipe = self._recipes.pop(id(step.calls[0].operands[0]), None)
+        given = run.Arguments(x, residual, training, None, True, self._one_batch, backlog, recipe)
+        y, ran, recipe = replay.block(block, given, step.fingerprint.memo, self._situation)
         calls = step.calls if ran is block else ran.calls
-        values[id(calls[-1].node.outputs[0])] = y
+        key = id(calls[-1].node.outputs[0])
+        values[key], self._recipes[key] = y, recipe
         return len(calls)
 
     def _settle(self) -> None:

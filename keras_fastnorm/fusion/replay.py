@@ -14,7 +14,7 @@ from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import run
 from keras_fastnorm.fusion.patterns import Block
-from keras_fastnorm.fusion.run import Arguments, Ran
+from keras_fastnorm.fusion.run import Arguments, Outcome, Ran
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.epilogue import Epilogue
@@ -39,7 +39,7 @@ def situation() -> Hashable:
     return None if own is None else (own, kernels.forced())
 
 
-def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -> tuple[Any, Block]:
+def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -> Outcome:
     """As `run.block`. `memo` must last only as long as the block's layers stay as they are."""
     if now is None or BACKEND.eager is None:
         return run.block(block, given)
@@ -47,16 +47,16 @@ def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -
     key = now, bool(given.training), signature(given.x), signature(given.residual)
     if (known := memo.get(key)) is not None:
         try:
-            return _again(block, known, given), block
+            return _again(block, known, given)
         except kernels.Withdrawn:
             pass
     trail: list[Ran] = []
-    y, ran = run.block(block, given._replace(trail=trail))
-    if ran is block and (found := _replay_of(block, trail, given)):
+    outcome = run.block(block, given._replace(trail=trail))
+    if outcome.block is block and (found := _replay_of(block, trail, given)):
         if len(memo) >= _MOST_KEPT:
             memo.clear()
         memo[key] = found
-    return y, ran
+    return outcome
 
 
 def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | None:
@@ -72,7 +72,7 @@ def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | No
         empty.epilogue = spec.epilogue._replace(residual=None)
         norm = norm._replace(spec=empty)
     if conv and conv.kernel and conv.spec.x is given.x and _is_stored(conv.spec):
-        conv = conv._replace(spec=replace(conv.spec, x=None))
+        conv = conv._replace(spec=replace(conv.spec, x=None, recipe=None))
     else:
         conv = None
     return _Replay(conv, norm, bool(norm) and trail[-1].spec.bias is not None)
@@ -90,11 +90,11 @@ def _is_stored(conv: Conv) -> bool:
     return isinstance(conv.kernel, keras.Variable)
 
 
-def _again(block: Block, known: _Replay, given: Arguments) -> Any:
-    x, bias = given.x, None
+def _again(block: Block, known: _Replay, given: Arguments) -> Outcome:
+    x, bias, recipe = given.x, None, None
     if block.producer and known.conv:
         layer, (kernel, spec, choice) = block.producer.operation, known.conv
-        x = kernel.forward(Conv(**{**spec.__dict__, "x": x}))
+        x = kernel.forward(Conv(**{**spec.__dict__, "x": x, "recipe": given.recipe}))
         x = x if layer.activation is None else layer.activation(x)
         if known.has_bias:
             (bias,) = keras_api.values_of([layer.bias])
@@ -105,6 +105,6 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Any:
         kernel, spec, choice = known.norm
         epilogue = Epilogue(given.residual, spec.epilogue.activation)
         fresh = {"x": x, "bias": bias, "epilogue": epilogue, "backlog": given.backlog}
-        x = kernel.forward(Norm(**{**spec.__dict__, **fresh})).y
+        x, _, recipe = kernel.forward(Norm(**{**spec.__dict__, **fresh}))
         ledger.note_choice(block.norm.operation, choice)
-    return x
+    return Outcome(x, block, recipe if block.recompute else None)

@@ -107,7 +107,7 @@ def _why_left_alone(layer: keras.Layer) -> str | None:
     if kind in ours and roles.is_converted(layer):
         return None
     if not isinstance(layer, ours):
-        return _ADVICE.get(kind, "") if any(k.cpu_only for k in BACKEND.convolutions) else ""
+        return _ADVICE.get(kind, "") if BACKEND.context([None], True).on_cpu else ""
     if kind not in ours:
         return f"a subclass ({kind.__name__})"
     if kind in roles.CONVOLUTIONS and not BACKEND.convolutions:

@@ -29,7 +29,14 @@ class Arguments(NamedTuple):
     bypasses: bool = False
     one_batch: bool = False  # whether all tensors come from one input of the model
     backlog: Backlog | None = None
+    recipe: Any = None  # of x
     trail: list["Ran"] | None = None  # gets an entry for the producer, and one for the norm
+
+
+class Outcome(NamedTuple):
+    y: Any
+    block: Block  # that y is of: without followers, if they don't fit
+    recipe: Any = None  # of y, where the next layer may make it again
 
 
 class Ran(NamedTuple):
@@ -52,17 +59,16 @@ def origin_of(tensor: Any) -> Origin | None:
     return getattr(tensor, _ORIGIN, None) if BACKEND.is_traced(tensor) else None
 
 
-def block(block: Block, given: Arguments) -> tuple[Any, Block]:
-    """Gives the output, and the block that it is of: without followers, if they don't fit."""
+def block(block: Block, given: Arguments) -> Outcome:
     x, bias = convolve(block, given) if block.producer else (given.x, None)
     if block.norm is None:
-        return x, block
+        return Outcome(x, block)
     if block.followers and block.residual is not None and len(block.norm.operands) == 1:
         add = block.followers[0]
         if why := patterns.misfit(add, x, given.residual, block.norm.role.dtype):
             cut = Block(block.padding, block.producer, block.norm, stop=Stop(add.operation, why))
             block, given = cut, given._replace(residual=None)
-    return _normalize(block, x, bias, given), block
+    return _normalize(block, x, bias, given)
 
 
 def extended(origin: Origin, longer: Block, y: Any) -> Any:
@@ -90,6 +96,8 @@ def convolve(block: Block, given: Arguments) -> tuple[Any, Any]:
             [x, keras_api.stored_kernel(layer)], keras_api.called_for_training()
         )
         kernel, conv, route = specs.choose_conv(block, x, _remaker(x), context)
+        if kernel and x is given.x:
+            conv.recipe = given.recipe
         if kernel and kernel.bias_is_a_pass and _norm_takes_bias(block):
             (bias,), conv.bias = keras_api.values_of([conv.bias]), None
         choice = block.producer_choice(route, kernel is not None)
@@ -119,7 +127,7 @@ def _remaker(x: Any) -> Callable[[], Any] | None:
     return None if recompute is None else lambda: recompute(origin.norm, origin.saved)
 
 
-def _normalize(block: Block, x: Any, bias: Any, given: Arguments) -> Any:
+def _normalize(block: Block, x: Any, bias: Any, given: Arguments) -> Outcome:
     assert block.norm is not None
     layer = block.norm.operation
     with _entering(layer, x, given) as x:
@@ -129,13 +137,14 @@ def _normalize(block: Block, x: Any, bias: Any, given: Arguments) -> Any:
         context = BACKEND.context([x, norm.moving_mean], norm.called_for_training)
         kernel, route = specs.choose_norm(norm, context)
         try:
-            y, saved = kernel.forward(norm)
+            y, saved, recipe = kernel.forward(norm)
         except Withdrawn:
             kernel, route = specs.choose_norm(norm, context)
-            y, saved = kernel.forward(norm)
+            y, saved, recipe = kernel.forward(norm)
     if given.trail is not None:
         given.trail.append(Ran(kernel, norm, block.norm_choice(route)))
-    return _finish(y, Origin(block, kernel, route, norm, saved))
+    y = _finish(y, Origin(block, kernel, route, norm, saved))
+    return Outcome(y, block, recipe if block.recompute else None)
 
 
 def _epilogue(block: Block, x: Any, given: Arguments) -> Epilogue:

@@ -52,6 +52,7 @@ class Conv:
     depthwise: bool
     # Computes x again from what is kept anyway, so that the backward pass needn't keep it.
     remake: Callable[[], Any] | None
+    recipe: Any = None  # the same, as the `Normalized.recipe` of x
 
     def parameters(self) -> list[Any]:
         """The kernel, then the bias if there is one, in x's dtype."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 VARIABLE = "KERAS_FASTNORM_ROUTE"
 _ROUTES = ("native", "triton", "framework", "portable")  # the fastest first
-_BACKENDS = {"native": "TensorFlow", "triton": "PyTorch"}
+_BACKENDS = {"native": "TensorFlow, JAX or PyTorch", "triton": "PyTorch"}
 
 
 class Withdrawn(RuntimeError):

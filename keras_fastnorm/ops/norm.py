@@ -62,6 +62,7 @@ class Norm:
 class Normalized(NamedTuple):
     y: Any
     saved: Any = None  # what the kernel's `recompute` and `extend` need
+    recipe: Any = None  # from which its backend's convolutions can make y again
 
 
 @dataclass(frozen=True)
@@ -86,3 +87,9 @@ def fused_obstacle(norm: Norm, context: Context) -> str:
     if norm.batch_statistics and norm.mask is not None:
         return "a mask"
     return "" if is_number(norm.epsilon) else "its epsilon is not a number"
+
+
+def replicas_obstacle(norm: Norm, context: Context) -> str:
+    """The same, for a kernel that sees one replica alone."""
+    synchronized = norm.batch_statistics and norm.synchronized
+    return fused_obstacle(norm, context) or ("synchronized across replicas" if synchronized else "")

@@ -131,8 +131,7 @@ def test_a_call_replaced_on_the_class(cls, monkeypatch):
     model, stock = used_twins(unit)
     monkeypatch.setattr(cls, "call", halved(cls.call, []))
     assert_alike(model, stock)
-    named = any("has its own `call`" in row.reason for row in report(model).layers)
-    assert named == (BACKEND != "jax" or cls in (Norm, layers.ReLU))
+    assert any("has its own `call`" in row.reason for row in report(model).layers)
 
 
 def test_a_replaced_convolution_op():

@@ -5,7 +5,7 @@ import json
 import keras
 import pytest
 from keras import layers
-from support import BACKEND, BEST_ROUTE, residual_network, run_python
+from support import BACKEND, BEST_ROUTE, optimizer_route, residual_network, run_python
 
 from keras_fastnorm import FusedBatchNormalization, hardware
 from keras_fastnorm.cli import bench, pairing, self_test
@@ -21,7 +21,8 @@ def test_doctor(route, capsys):
     facts = dict(
         line.split("  ", 1) for line in capsys.readouterr().out.split("\n\n")[0].split("\n")
     )
-    assert facts["norm route"].split()[0] == facts["optimizer route"].split()[0] == route
+    assert facts["norm route"].split()[0] == route
+    assert facts["optimizer route"].split()[0] == optimizer_route(route)
     assert facts["self-test"].split()[0] == "passed"
     assert {"keras", BACKEND} <= set(facts)
 

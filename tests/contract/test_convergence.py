@@ -2,7 +2,7 @@
 
 import keras
 import pytest
-from support import LOSS, assert_close, images, residual_network, route_of
+from support import LOSS, assert_close, images, optimizer_route, residual_network, route_of
 
 from keras_fastnorm import FusedOptimizer, optimizers
 
@@ -26,6 +26,7 @@ def stock():
 def test_training_follows_stock(route, stock):
     model = residual_network(fused=True)
     losses, weights = train(model, FusedOptimizer(sgd()))
-    assert route_of(model.get_layer("b2")) == optimizers.route_of(model.optimizer).name == route
+    assert route_of(model.get_layer("b2")) == route
+    assert optimizers.route_of(model.optimizer).name == optimizer_route(route)
     assert losses[-1] < 0.7 * losses[0]
     assert_close((losses, weights), stock, 1e-4)

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import pytest
 from keras.optimizers import LossScaleOptimizer
-from stored_models import DATA, small_classifier
 from packaging.version import Version
+from stored_models import DATA, small_classifier
 from support import BACKEND, assert_close, run_python
 
 from keras_fastnorm import FastNormCallback, revert

@@ -15,6 +15,13 @@ from keras_fastnorm import FusedOptimizer, optimizers
 
 TRACED = pytest.mark.parametrize("traced", [False, True] if BACKEND == "tensorflow" else [False])
 
+if BACKEND == "jax":
+
+    @pytest.fixture
+    def route():
+        """There is only one for optimizers."""
+        return "portable"
+
 
 @RULES
 def test_fifty_steps(route, make):

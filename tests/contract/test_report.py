@@ -4,7 +4,7 @@ import keras
 import pytest
 from keras import layers
 from models import KINDS, Norm, functional, residual
-from support import BACKEND, BEST_ROUTE, normal
+from support import BEST_ROUTE, normal
 
 from keras_fastnorm import convert, report
 
@@ -60,7 +60,7 @@ def test_the_summary_names_the_types_that_are_left_alone():
     printed = str(report(model))
     assert "Left to Keras, with weights: 3 SeparableConv2D" in printed
     assert "Left to Keras, without weights: 1 MaxPooling2D" in printed
-    assert ("a DepthwiseConv2D and a 1x1 Conv2D" in printed) == (BACKEND == "tensorflow")
+    assert "a DepthwiseConv2D and a 1x1 Conv2D" in printed
 
 
 def test_many_reasons_still_fit_one_screen():

@@ -17,6 +17,7 @@ from support import (
     forward_backward,
     images,
     normal,
+    optimizer_route,
     residual_network,
 )
 
@@ -65,7 +66,7 @@ def test_an_unchanged_release_stays_fast_and_quiet():
         model = fitted(FastNormCallback(None))
     assert not notices_in(caught)
     assert report(model)[2][1:3] == (BEST_ROUTE, ("add", "relu"))
-    assert optimizers.route_of(model.optimizer).name == BEST_ROUTE
+    assert optimizers.route_of(model.optimizer).name == optimizer_route(BEST_ROUTE)
     assert_close(model.weights, fitted().weights)
 
 

@@ -158,5 +158,56 @@ TEST(the_optimizers_interface) {
   check_rejected(is_finite, "`gradient` to be float32. Received: bfloat16");
 }
 
+// Makes a request whole, and with each of its lists cut short.
+void check_request(const char* name, const std::vector<Filled*>& inputs,
+                   const std::vector<Filled*>& outputs, const std::vector<double>& numbers,
+                   const char* text) {
+  for (const int cut : {1, 2, 3, 0}) {
+    // Copies of the exact size, so that a sanitizer sees a read past them.
+    const auto list = [](const std::vector<Filled*>& all, bool less) {
+      std::vector<fastnorm_tensor> items(all.size() - less);
+      for (size_t i = 0; i < items.size(); ++i) items[i] = *all[i];
+      return items;
+    };
+    if (cut == 3 && numbers.empty()) continue;
+    const auto in = list(inputs, cut == 1), out = list(outputs, cut == 2);
+    const std::vector<double> values(numbers.begin(), numbers.end() - (cut == 3));
+    const auto count = [](const auto& items) { return static_cast<int64_t>(items.size()); };
+    const fastnorm_request request{name,          {in.data(), count(in)}, {out.data(), count(out)},
+                                   values.data(), count(values),          text};
+    const Context context(name + std::to_string(cut));
+    CHECK(fastnorm_call(&request, nullptr) == (cut ? FASTNORM_INVALID_ARGUMENT : FASTNORM_OK));
+  }
+}
+
+TEST(each_kernel_by_its_name) {
+  Filled x({1, 2, 2, 3}, 2), y(x.sizes, 0), dx(x.sizes, 0), a({3}, 0), b({3}, 9), ones({3}, 1);
+  check_request("moments", {&x}, {&a, &b}, {3}, "");
+  CHECK(a.all(2) && b.all(0));
+  check_request("move_statistics", {&ones, &ones}, {&a, &b}, {.5, .5}, "");
+  CHECK(a.all(1.5) && b.all(.5));
+  check_request("norm", {&x, &ones, &ones, &ones, &ones}, {&y}, {3, 0, 1.5}, "capped_relu");
+  CHECK(y.all(1.5));
+  check_request("norm_backward", {&x, &ones, &ones, &ones, &ones, &x}, {&dx, &a, &b},
+                {3, 0, 0, 0, 0}, "linear");
+  CHECK(dx.all(2) && a.all(8) && b.all(8));
+
+  Filled weights({1, 1, 3, 3}, 1), state(weights.sizes, 0), scalars({7}, 1);
+  const std::vector<double> pointwise{2, 2, 1, 1, 0, 2, 2, 1, 1, 0, 0};
+  check_request("conv", {&x, &weights}, {&y}, pointwise, "");
+  check_request("conv_input_gradient", {&y, &weights}, {&dx}, pointwise, "");
+  check_request("conv_weight_gradient", {&x, &y}, {&weights, &a}, pointwise, "");
+  CHECK(y.all(6) && dx.all(18) && weights.all(48) && a.all(24));
+
+  Filled gradient(weights.sizes, 8);
+  check_request("update", {&scalars, &gradient}, {&weights, &state}, {0}, "momentum none");
+  CHECK(weights.all(40) && state.all(-8));
+  check_request("average", {&scalars}, {&weights, &state}, {}, "");
+  CHECK(weights.all(-8));
+
+  const fastnorm_request unknown{"softmax", {}, {}, nullptr, 0, ""};
+  check_rejected([&](auto* e) { return fastnorm_call(&unknown, e); }, "softmax");
+}
+
 }  // namespace
 }  // namespace fastnorm::testing

@@ -114,6 +114,20 @@ TEST(denormals_are_flushed_in_every_task_and_only_there) {
   CHECK(!flushes());
 }
 
+TEST(a_borrowed_team_runs_the_tasks) {
+  static unsigned asked;
+  set_thread_count(3);
+  borrow_team([](void (*work)(void*), void* data, unsigned threads, unsigned) {
+    asked = threads;
+    std::vector<std::thread> team;
+    for (unsigned i = 0; i < threads; ++i) team.emplace_back(work, data);
+    for (std::thread& member : team) member.join();
+  });
+  CHECK(tasks_meet(3) && runs_each_task_once(100));
+  borrow_team(nullptr);
+  CHECK(asked == 3);
+}
+
 TEST(a_child_forked_in_mid_job_has_workers_of_its_own) {
   set_thread_count(3);
   std::atomic<bool> started{false}, stop{false};

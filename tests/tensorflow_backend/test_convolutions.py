@@ -10,8 +10,7 @@ from support import assert_close, forward_backward, normal
 from tf_support import give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.backends.tensorflow import conv_native
-from keras_fastnorm.native import library
+from keras_fastnorm.native import library, requests
 
 X = normal((3, 8, 8, 3))
 
@@ -57,7 +56,7 @@ def test_other_depthwise_layers_run_tensorflows_kernel(options, reason):
 @pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
 def our_kernels(request, monkeypatch):
     """Both choices, whatever this CPU would get."""
-    monkeypatch.setattr(conv_native, "dense_obstacle", lambda *_: "" if request.param else "a test")
+    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "" if request.param else "a test")
     return request.param
 
 

@@ -16,7 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 import keras_fastnorm
-from keras_fastnorm.backends.torch import launch, norm_cpu, norm_passes, trials, update_passes
+from keras_fastnorm.backends.torch import (
+    launch,
+    norm_cpu,
+    norm_fused,
+    trials,
+    triton_norm,
+    triton_update,
+)
 from keras_fastnorm.ops import update_rules
 
 
@@ -53,21 +60,21 @@ def _norm(dtype, channels, activation, adds, training, weights=True, rows=700, o
     x = torch.zeros(rows * channels + offset, dtype=getattr(torch, dtype))[offset:]
     x = x.view(rows, channels)
     vector = torch.ones(channels + offset)[offset:]
-    settings = norm_passes.Settings(training, activation, 0.9, 1e-3, 6.0)
+    settings = norm_fused.Settings(False, training, 1, activation, 0.9, 1e-3, 6.0)
     affine = [vector if weights else None] * 3
     inputs = (x, x if adds else None, *affine)
-    y, statistics = norm_passes.forward(inputs, (vector, vector), not offset, settings)
+    y, statistics = triton_norm.forward(inputs, (vector, vector), not offset, settings)
     by_output = adds and activation == "relu"
     kept = x if adds and not by_output and activation != "linear" else None
     saved = (x, kept, y if by_output else None, *affine, statistics)
-    norm_passes.backward(x, saved, adds, settings)
+    triton_norm.backward(x, saved, adds, settings)
 
 
 def _update(name, options, clipping, averages, size=5000):
     rule = update_rules.rule_of(getattr(keras.optimizers, name)(**options))
     w = [torch.zeros(size)]
     state, scalars = w * len(rule.slots), torch.zeros(16)
-    update_passes.step(w, w, w * averages, state, scalars, [True], rule.kernel, clipping)
+    triton_update.step(w, w, w * averages, state, scalars, [True], rule.kernel, clipping)
 
 
 def _facts(kernel):

@@ -96,7 +96,7 @@ def test_the_moving_statistics_move_though_a_later_layer_fails():
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_a_bias_before_a_norm_gets_zeros_of_its_own(policy):
+def test_a_bias_before_a_norm_gets_zeros_of_its_own(framework_route, policy):
     keras.config.set_dtype_policy(policy)
     model = convert(biased())
     biases = [w.value for w in model.weights if w.name == "bias"]
@@ -111,7 +111,7 @@ def test_a_bias_before_a_norm_gets_zeros_of_its_own(policy):
 @pytest.mark.parametrize("size", [1, 2, 3, (1, 4)])
 @pytest.mark.parametrize("strides", [1, 2, 3])
 @pytest.mark.parametrize("padding", ["same", "valid"])
-def test_convolutions(kind, size, strides, padding):
+def test_convolutions(framework_route, kind, size, strides, padding):
     def make():
         options = {"strides": strides, "padding": padding, "bias_initializer": "ones"}
         arguments = (5, size) if kind is layers.Conv2D else (size,)

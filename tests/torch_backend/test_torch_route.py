@@ -49,7 +49,7 @@ class Recorder(TorchDispatchMode):
         ("float32", ["addcmul", "addcmul", "addcmul_"]),
     ],
 )
-def test_a_channels_last_input_is_never_copied(shape, dtype, passes):
+def test_a_channels_last_input_is_never_copied(framework_route, shape, dtype, passes):
     layer = NormPair(shape, "relu", dtype=dtype if dtype == "float32" else f"mixed_{dtype}").fused
     x, shortcut = (keras.ops.cast(normal(shape, i), dtype).requires_grad_() for i in range(2))
     with Recorder(x.numel()) as recorder:
@@ -59,7 +59,8 @@ def test_a_channels_last_input_is_never_copied(shape, dtype, passes):
     assert recorder.passes == collections.Counter([*passes, "add_", "relu_", "threshold_backward"])
 
 
-def test_a_long_batch_is_no_less_accurate_than_stock():
+@pytest.mark.parametrize("route", ["native", "framework"], indirect=True)
+def test_a_long_batch_is_no_less_accurate_than_stock(route):
     x = normal((4, 112, 112, 16), mean=1)
     pair = NormPair(x.shape)
     exact = exact_pass(pair.fused, x)
@@ -85,7 +86,7 @@ def test_gradient_penalty(route):
     assert route_of(pair.fused) == route
 
 
-def test_adam_is_one_fused_op():
+def test_adam_is_one_fused_op(framework_route):
     optimizer, variables = Twins(adam()).run(1).sides[0]
     with Recorder() as recorder:
         optimizer.apply([torch.ones(v.shape) for v in variables], variables)
@@ -110,7 +111,7 @@ def test_a_forward_hook_still_sees_its_layer():
     assert_close(seen[:2], seen[2:])
 
 
-def test_torch_compile():
+def test_torch_compile(framework_route):
     """Traced as `jit_compile=True` does it, but run without generating code."""
     model, stock = twins(residual)
     x = torch.tensor(normal((2, 8, 8, 3)))
@@ -128,7 +129,9 @@ class Branching(keras.Layer):
 
 
 @pytest.mark.parametrize(
-    "route", ["triton", pytest.param("framework", marks=pytest.mark.slow)], indirect=True
+    "route",
+    ["native", *(pytest.param(r, marks=pytest.mark.slow) for r in ("triton", "framework"))],
+    indirect=True,
 )
 @pytest.mark.parametrize(
     "breaks_in", [pytest.param("a layer", marks=pytest.mark.slow), "the scaler"]
@@ -161,4 +164,4 @@ def test_fit_with_jit_compile():
         model.fit(*images(), batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
         results.append(model.get_weights())
     assert_close(*results)
-    assert all("torch.compile" in row.reason for row in report(model))
+    assert {row.route for row in report(model)} == {"native"}

@@ -11,9 +11,10 @@ from optimizer_table import Twins, adam
 from support import NormPair, assert_close, forward_backward, normal, route_of
 
 from keras_fastnorm import convert, notices, optimizers, report
-from keras_fastnorm.backends.torch import launch, norm_trial, trials, update_trial
+from keras_fastnorm.backends.torch import context, launch, norm_trial, trials, update_trial
 from keras_fastnorm.cli.main import main
 from keras_fastnorm.ops import kernels
+from keras_fastnorm.ops.kernels import Context
 
 pytest.importorskip("triton")
 SHAPE = (6, 32)
@@ -26,7 +27,7 @@ def first_use(monkeypatch):
         monkeypatch.setattr(trials, name, {})
     monkeypatch.setattr(launch, "failure", "")
     monkeypatch.setattr(notices, "_warned", set())
-    monkeypatch.setattr(trials, "_is_wanted", lambda here: True)
+    monkeypatch.setattr(context, "Context", lambda *a, **k: Context(*a, **k | {"on_cpu": False}))
     monkeypatch.setattr(norm_trial, "_SIZES", [2**8, 2**12])
     monkeypatch.setattr(update_trial, "_TIMED", [5])
 

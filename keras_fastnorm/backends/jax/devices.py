@@ -1,11 +1,19 @@
 """JAX's devices and their memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import keras
 
 from keras_fastnorm.backends.base import Devices
+from keras_fastnorm.ops.kernels import Context
+
+
+def context(operands: Sequence[Any], training: bool) -> Context:
+    """A guess at the platform, which only lowering knows. A wrong one costs only speed."""
+    chosen = jax.config.jax_default_device or jax.default_backend()
+    return Context(on_cpu=getattr(chosen, "platform", chosen) == "cpu", differentiated=training)
 
 
 class JaxDevices(Devices):

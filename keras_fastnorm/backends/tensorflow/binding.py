@@ -9,7 +9,6 @@ from types import ModuleType
 
 import tensorflow as tf
 
-from keras_fastnorm import notices
 from keras_fastnorm.backends.tensorflow import compat
 from keras_fastnorm.native import library
 
@@ -24,13 +23,7 @@ _lock = threading.Lock()  # replicas are traced on threads of their own
 def problem() -> str:
     """Why there are no native ops, or an empty string."""
     found = _load()
-    if not isinstance(found, str):
-        return ""
-    notices.warn_once(
-        f"keras_fastnorm is using TensorFlow's slower ops, because {found}. "
-        "Install it again with a C++17 compiler on the PATH."
-    )
-    return found
+    return library.notice(found if isinstance(found, str) else "", "TensorFlow's")
 
 
 def ops() -> ModuleType:

@@ -3,28 +3,22 @@
 A convolution is linear in each operand, so each of its three ops has the other two as gradients.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import binding, compat, conv_gradients
-from keras_fastnorm.native import library
+from keras_fastnorm.native import library, requests
 from keras_fastnorm.ops.conv import Conv, Window
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.tensors import dtype_of
 
 _AXES = ("row", "column")
 
 
 def obstacle(conv: Conv, _: Context) -> str:
-    if (dtype := dtype_of(conv.x)) != "float32":
-        return f"no kernel for {dtype}"
-    if conv.depthwise:
-        return ""
-    strides = conv.rows.stride, conv.columns.stride
-    return dense_obstacle(conv.kernel.shape[:2], strides, conv.kernel.shape[3])
+    return requests.conv_obstacle(conv, library.require().isa, "TensorFlow")
 
 
 def dense(conv: Conv) -> tf.Tensor:
@@ -36,18 +30,6 @@ def depthwise(conv: Conv) -> tf.Tensor:
     kernel, *bias = conv.parameters()
     y = conv_gradients.convolve(Depthwise(conv.rows, conv.columns), conv.x, [kernel], conv.remake)
     return keras.ops.add(y, *bias) if bias else y
-
-
-def dense_obstacle(kernel: Sequence[int], strides: Sequence[int], filters: int) -> str:
-    """Why TensorFlow's own kernels suit a float32 convolution better, or an empty string."""
-    isa, size = library.require().isa, tuple(kernel)
-    # With other instruction sets TensorFlow has other kernels, which ours were not timed against.
-    if isa not in ("avx2", "avx512"):
-        return "our kernels are for AVX2 and AVX-512"
-    # We copy each input once for every tap, and that takes enough arithmetic to pay for it.
-    few_filters = filters < 16 and size != (1, 1)
-    many_copies = isa == "avx512" and max(strides) == 1 and size not in ((1, 1), (3, 3))
-    return "TensorFlow's kernels are faster for this shape" if few_filters or many_copies else ""
 
 
 def _run(conv: Any, name: str, *operands: Any) -> Any:

@@ -17,6 +17,7 @@ foreach = _Foreach()
 
 # Makes a GPU the current one, and gives the one that was. A negative index does nothing.
 exchange_device = torch.cuda._exchange_device
+EXTENSION = torch._C.__file__  # the library that links all others
 is_autocasting = torch._C._is_any_autocast_enabled
 has_storage = torch._C._has_storage  # which a tensor under `vmap` lacks
 

@@ -18,6 +18,7 @@ def context(operands: Sequence[Any], training: bool) -> Context:
         "compiled by torch.compile" if torch.compiler.is_compiling() else "",
         "it is being exported" if exported else "",
         on_cpu=device_of(operands[0]).type == "cpu",
+        differentiated=torch.is_grad_enabled(),
     )
 
 
@@ -47,7 +48,13 @@ def situation() -> Hashable:
     if compat.is_transformed() or compat.is_autocasting():
         return None
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, is_capturing(), keras_api.default_device(), launch.failure
+    return (
+        torch.is_grad_enabled(),
+        deterministic,
+        is_capturing(),
+        keras_api.default_device(),
+        launch.failure,
+    )
 
 
 def signature(x: Any) -> Hashable:

@@ -10,17 +10,12 @@ from keras_fastnorm.backends.torch import moving, norm_cpu
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops.epilogue import LINEAR, RELU
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.norm import Norm, Normalized, fused_obstacle
-
-
-def settings_obstacle(norm: Norm, context: Context) -> str:
-    synchronized = norm.batch_statistics and norm.synchronized
-    return fused_obstacle(norm, context) or ("synchronized across replicas" if synchronized else "")
+from keras_fastnorm.ops.norm import Norm, Normalized, replicas_obstacle
 
 
 def obstacle(norm: Norm, context: Context) -> str:
     """Why the op can't run this norm, or an empty string."""
-    if reason := settings_obstacle(norm, context):
+    if reason := replicas_obstacle(norm, context):
         return reason
     if math.prod(norm.x.shape) <= (norm.channels if norm.batch_statistics else 0):
         return "fewer elements than PyTorch's kernel takes"

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import keras
 import torch
 
-from keras_fastnorm.backends.torch import context, norm_passes, norm_triton, trials
 from keras_fastnorm.backends.torch import norm as framework
+from keras_fastnorm.backends.torch import norm_fused, trials, triton_norm
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.epilogue import Activation, Epilogue
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.norm import Norm, Normalized
-from keras_fastnorm.ops.tensors import dtype_of, is_number
+from keras_fastnorm.ops.tensors import dtype_of
 
 # A tensor is timed as one of half the next size. Past the last, only bandwidth counts.
 _SIZES = [4**power for power in range(8, 14)]
@@ -34,25 +34,18 @@ class _Variant(NamedTuple):
 
 
 def obstacle(norm: Norm, here: Context) -> str:
-    if reason := framework.settings_obstacle(norm, here):
+    if reason := norm_fused.obstacle(norm, here):
         return reason
-    if not is_number(norm.momentum):
-        return "its momentum is not a number"
     if norm.axis != norm.rank - 1 and kernels.forced() != trials.ROUTE:
         return "its channels are not last"
-    optional = norm.epilogue.residual, norm.gamma, norm.beta, norm.bias
-    if reason := context.obstacle([norm.x, norm.moving_mean, norm.moving_variance, *optional]):
-        return reason
     if not torch.is_tensor(norm.x):  # a stand-in
         return ""
     count = norm.x.numel()
-    if count == 0:
-        return "an empty batch"
     size = _SIZES[-1]
     for limit in _SIZES[-2::-1]:  # by comparisons, which leave a compiler's sizes symbolic
         if count <= limit:
             size = limit
-    flags = [x is not None for x in optional]
+    flags = [x is not None for x in (norm.epilogue.residual, norm.gamma, norm.beta, norm.bias)]
     variant = dtype_of(norm.x), norm.batch_statistics, norm.epilogue.activation.name, *flags
     return _verdict(str(norm.x.device), size, *variant, norm.channels)
 
@@ -62,7 +55,7 @@ def _verdict(device: str, size: int, *fields: Any) -> str:
     real = _Variant(*fields)
     # Fewer channels that compile to the same kernel, and rows for two chunks and a bit.
     small = real._replace(channels=min(real.channels, 64 + math.gcd(real.channels, 8)))
-    rows = 4 * norm_passes.tiling((1, small.channels)).constants[2] + 3
+    rows = 4 * triton_norm.tiling((1, small.channels)).constants[2] + 3
     checked = functools.partial(_contenders, device, small, rows, "float32")
     rows = max(size // 2 // real.channels, 2)
     timed = functools.partial(_contenders, device, real, rows, real.dtype)
@@ -70,7 +63,7 @@ def _verdict(device: str, size: int, *fields: Any) -> str:
 
 
 def _contenders(device: str, v: _Variant, rows: int, their_dtype: str) -> tuple[Any, Any]:
-    ours = _run(norm_triton.forward, device, v, rows, v.dtype)
+    ours = _run(norm_fused.by_triton, device, v, rows, v.dtype)
     return ours, _run(framework.forward, device, v, rows, their_dtype)
 
 

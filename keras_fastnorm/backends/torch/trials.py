@@ -27,10 +27,6 @@ _races: dict[Hashable, str] = {}
 
 
 def applies(spec: Any, here: kernels.Context) -> bool:
-    return _is_wanted(here)
-
-
-def _is_wanted(here: kernels.Context) -> bool:
     return not here.on_cpu or kernels.forced() == ROUTE
 
 
@@ -58,7 +54,7 @@ def verdict(
 
 
 def facts() -> dict[str, str]:
-    if not _is_wanted(context.context([None], True)):
+    if not applies(None, context.context([None], True)):
         return {}
     right, won = (list(results.values()).count("") for results in (_checks, _races))
     outcome = f"{right} of {len(_checks)} right; {won} of {len(_races)} faster than PyTorch's"

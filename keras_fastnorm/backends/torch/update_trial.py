@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import torch
 
-from keras_fastnorm.backends.torch import compat, context, trials, update_triton
+from keras_fastnorm.backends.torch import context, trials, update_fused
 from keras_fastnorm.backends.torch import update as framework
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.update import Step, clipping_of, fused_obstacle, reference
+from keras_fastnorm.ops.update import Step, clipping_of, reference
 
 _CHECKED = (1, 7, 4500)  # one has whole chunks and a part
 _TIMED = [4**power for power in range(3, 11)] * 4
@@ -22,14 +22,12 @@ _CLIPPINGS = {"norm": "clipnorm", "global_norm": "global_clipnorm", "value": "cl
 _SETTINGS = ("momentum", "nesterov", "amsgrad", "centered")
 
 
-def obstacle(step: Step, _: Context) -> str:
+def obstacle(step: Step, here: Context) -> str:
     optimizer = step.optimizer
-    if (reason := fused_obstacle(step)) or not step.variables:
+    if (reason := update_fused.obstacle(step, here)) or not step.variables:
         return reason
-    if reason := framework.tensors_obstacle(step):
-        return reason
-    if not torch.compiler.is_compiling() and (compat.is_transformed() or context.is_capturing()):
-        return "it runs under torch.func or in a CUDA graph"
+    if not torch.compiler.is_compiling() and context.is_capturing():
+        return "a CUDA graph is being captured"
     name = update_rules.stock_class(optimizer).__name__
     settings = [bool(getattr(optimizer, setting, False)) for setting in _SETTINGS]
     device = str(context.device_of(step.variables[0]))
@@ -73,7 +71,7 @@ def _run(ours: bool, device: str, variant: tuple, sizes: Sequence[int]) -> trial
     @torch.no_grad()
     def run() -> list[Any]:
         if ours:
-            update_triton.whole_step(step)
+            update_fused.whole_step(False, step)
         else:
             ledger.stock(optimizer, optimizer_api.WHOLE_STEP)(step.gradients, variables)
         return results

@@ -7,6 +7,8 @@ void fastnorm_set_threads(int count) { fastnorm::set_thread_count(count); }
 
 int fastnorm_threads() { return fastnorm::thread_count(); }
 
+void fastnorm_borrow_team(fastnorm_team team) { fastnorm::borrow_team(team); }
+
 const char* fastnorm_isa() { return fastnorm::active_isa().name; }
 
 bool fastnorm_select_isa(const char* name) { return name && fastnorm::select_isa(name); }

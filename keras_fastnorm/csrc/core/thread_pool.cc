@@ -115,6 +115,7 @@ class Pool {
 };
 
 std::atomic<int> threads{1};
+std::atomic<fastnorm_team> borrowed{nullptr};
 
 // Never destroyed: workers may outlive static destructors. A forked child has none of the
 // workers, and perhaps a locked mutex, so it starts a pool of its own.
@@ -132,12 +133,20 @@ void set_thread_count(int count) { threads = std::max(count, 1); }
 
 int thread_count() { return threads; }
 
+void borrow_team(fastnorm_team team) {
+  // OpenMP would wait for ever for threads that a forked child doesn't have.
+  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { borrowed = nullptr; });
+  borrowed = team;
+}
+
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   Job job{task, count, static_cast<int>(std::min<int64_t>(threads, count)) - 1};
-  if (job.vacancies > 0) {
-    pool().run(job);
-  } else {
+  if (job.vacancies <= 0) {
     job.drain();
+  } else if (const fastnorm_team team = borrowed) {
+    team([](void* own) { static_cast<Job*>(own)->drain(); }, &job, job.vacancies + 1, 0);
+  } else {
+    pool().run(job);
   }
   if (job.error) std::rethrow_exception(job.error);
 }

@@ -4,11 +4,14 @@
 #include <cstdint>
 #include <functional>
 
+#include "fastnorm.h"
+
 namespace fastnorm {
 
 // Sets how many threads, the caller included, work on one parallel_for.
 void set_thread_count(int count);
 int thread_count();
+void borrow_team(fastnorm_team team);
 
 // Runs task(0) ... task(count - 1), started in that order, and returns when all have ended.
 // Any number of threads may call it at once. If a task throws, others may be skipped, and the

@@ -1,4 +1,4 @@
-"""An optimizer's step by our Triton kernels: one launch for all variables."""
+"""An optimizer's step by our own kernels, native or Triton's: one call for all variables."""
 
 import collections
 from collections.abc import Sequence
@@ -6,16 +6,26 @@ from typing import Any
 
 import keras
 import torch
+from torch import Tensor
 
-from keras_fastnorm.backends.torch import compat, update_passes
-from keras_fastnorm.backends.torch.update import has_repeats, state_of
+from keras_fastnorm.backends.torch import compat, native_passes, triton_update
+from keras_fastnorm.backends.torch.update import has_repeats, state_of, tensors_obstacle
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import update_rules
+from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import is_number
-from keras_fastnorm.ops.update import Step, clipping_of, reference
+from keras_fastnorm.ops.update import Step, clipping_of, fused_obstacle, reference
 
 
-def forward(step: Step) -> str:
+def obstacle(step: Step, _: Context) -> str:
+    if (reason := fused_obstacle(step)) or not step.variables:
+        return reason
+    if not torch.compiler.is_compiling() and compat.is_transformed():
+        return "it runs under torch.func"
+    return tensors_obstacle(step)
+
+
+def forward(native: bool, step: Step) -> str:
     uses = collections.Counter(map(id, step.variables))
 
     def part(repeated: bool) -> Step:
@@ -23,28 +33,26 @@ def forward(step: Step) -> str:
         gradients, variables = ([xs[i] for i in chosen] for xs in (step.gradients, step.variables))
         return step._replace(gradients=gradients, variables=variables)
 
-    _launch(part(False), step.rate, passes=False)
+    _launch(native, part(False), step.rate, passes=False)
     if not has_repeats(step):
         return ""
     reference(part(True))
     return "variables that are listed twice are left to Keras"
 
 
-def whole_step(step: Step) -> str | None:
+def whole_step(native: bool, step: Step) -> str | None:
     optimizer = step.optimizer
     if optimizer.gradient_accumulation_steps or has_repeats(step):
         return None
     # The averages cover every variable, with a gradient in this step or not.
     complete = len(step.variables) == len(optimizer_api.built_variables(optimizer))
-    _launch(
-        step, optimizer.learning_rate, passes=True, averages=bool(optimizer.use_ema and complete)
-    )
+    _launch(native, step, optimizer.learning_rate, True, bool(optimizer.use_ema and complete))
     if optimizer.use_ema and not complete:
         optimizer_api.average_all(optimizer)
     return ""
 
 
-def _launch(step: Step, rate: Any, passes: bool, averages: bool = False) -> None:
+def _launch(native: bool, step: Step, rate: Any, passes: bool, averages: bool = False) -> None:
     """With `passes` it also unscales, clips and decays."""
     optimizer = step.optimizer
     pairs = zip(step.gradients, step.variables, keras_api.values_of(step.variables), strict=True)
@@ -63,12 +71,33 @@ def _launch(step: Step, rate: Any, passes: bool, averages: bool = False) -> None
     with torch.no_grad():
         state = state_of(optimizer, [*rule.slots, *["average"] * averages], variables)
         average = state.pop() if averages else []
-        run = update_passes.op if compat.is_under_dynamo() else update_passes.step
-        run(
+        (_op if compat.is_under_dynamo() else _passes)(
             *(gradients, weights, average, [tensor for kind in state for tensor in kind]),
             _vector([*scalars, *rule.coefficients(rate)], weights[0].device),
-            *(decays, rule.kernel, clipping),
+            *(decays, rule.kernel, clipping, native),
         )
+
+
+def _passes(
+    gradients: list[Tensor],
+    weights: list[Tensor],
+    averages: list[Tensor],
+    state: list[Tensor],
+    scalars: Tensor,
+    decays: list[bool],
+    rule: str,
+    clipping: str,
+    native: bool,
+) -> None:
+    run = native_passes.step if native else triton_update.step
+    run(gradients, weights, averages, state, scalars, decays, rule, clipping)
+    torch.autograd.graph.increment_version([*weights, *averages, *state])
+
+
+# What a compiler gets.
+_op = torch.library.custom_op(
+    "keras_fastnorm::update", _passes, mutates_args=("weights", "averages", "state")
+)
 
 
 def _averaging(optimizer: keras.Optimizer) -> tuple[Any, Any]:

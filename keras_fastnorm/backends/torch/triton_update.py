@@ -51,13 +51,6 @@ def step(
             launch.launch(kernels.trust, programs, arguments, (bool(averages),))
         except Exception as error:  # too late for another route
             raise RuntimeError("Lamb's step failed after its moments had moved.") from error
-    torch.autograd.graph.increment_version([*weights, *averages, *state])
-
-
-# What a compiler gets.
-op = torch.library.custom_op(
-    "keras_fastnorm::update", step, mutates_args=("weights", "averages", "state")
-)
 
 
 def _chunk_counts(sizes: tuple[int, ...]) -> np.ndarray:

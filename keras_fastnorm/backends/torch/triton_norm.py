@@ -15,14 +15,6 @@ _LEAST_TILES = 4  # for each program, so that merging the chunks' sums is a smal
 _MOST_PROGRAMS = 2048  # several times what the largest GPU runs at once
 
 
-class Settings(NamedTuple):
-    training: bool
-    activation: str
-    momentum: float
-    epsilon: float
-    parameter: float
-
-
 class Tiling(NamedTuple):
     chunks: int
     blocks: int  # of channels
@@ -51,7 +43,7 @@ def _dense(x: Any) -> Any:
 
 
 def forward(
-    inputs: tuple, moving: tuple[Tensor, Tensor], in_place: bool, settings: Settings
+    inputs: tuple, moving: tuple[Tensor, Tensor], in_place: bool, settings: Any
 ) -> tuple[Tensor, Tensor]:
     """From x, residual, gamma, beta and bias, gives y and the statistics for `backward`.
 
@@ -75,7 +67,7 @@ def forward(
     return y, statistics
 
 
-def backward(dy: Tensor, saved: tuple, adds: bool, settings: Settings) -> tuple[Any, Any, Any]:
+def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, Any, Any]:
     """Gives dx; the residual's gradient, unless that is dy; and those of gamma, beta and bias."""
     x, residual, y, gamma, beta, _, statistics = saved
     dy, x, residual, kernels = _dense(dy), _dense(x), _dense(residual), launch.kernels("norm")

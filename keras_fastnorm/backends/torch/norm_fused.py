@@ -1,39 +1,94 @@
-"""Batch normalization with its epilogue by our Triton kernels, under autograd and the compiler."""
+"""Batch normalization with its epilogue by our own kernels, under autograd and the compiler."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keras_fastnorm.backends.torch import compat, norm_passes
-from keras_fastnorm.backends.torch.norm_passes import Settings
+from keras_fastnorm.backends.torch import compat, context, native_passes, triton_norm
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops import norm_moments
 from keras_fastnorm.ops.epilogue import Activation
-from keras_fastnorm.ops.kernels import Withdrawn
-from keras_fastnorm.ops.norm import Norm, Normalized
+from keras_fastnorm.ops.kernels import Context, Withdrawn
+from keras_fastnorm.ops.norm import Norm, Normalized, replicas_obstacle
+from keras_fastnorm.ops.tensors import is_number
+
+_PASSES: dict[bool, Any] = {True: native_passes, False: triton_norm}
 
 
-def forward(norm: Norm) -> Normalized:
-    x, residual, activation = norm.x, norm.epilogue.residual, norm.epilogue.activation
-    last = norm.axis == norm.rank - 1
-    if not last:
-        x, residual = (t if t is None else t.movedim(norm.axis, -1) for t in (x, residual))
-    variables = norm.moving_mean, norm.moving_variance
+class Settings(NamedTuple):
+    native: bool  # else Triton's
+    training: bool
+    axis: int
+    activation: str
+    momentum: float
+    epsilon: float
+    parameter: float
+
+
+def obstacle(norm: Norm, here: Context) -> str:
+    if reason := replicas_obstacle(norm, here):
+        return reason
+    if not is_number(norm.momentum):
+        return "its momentum is not a number"
+    if 0 in norm.x.shape:
+        return "an empty batch"
+    weights = norm.moving_mean, norm.moving_variance, norm.gamma, norm.beta, norm.bias
+    return context.obstacle([norm.x, norm.epilogue.residual, *weights])
+
+
+def by_triton(norm: Norm) -> Normalized:
+    if norm.axis == norm.rank - 1:
+        return Normalized(_forward(norm, norm.x, norm.epilogue.residual, norm.axis, False)[0])
+    x, residual = (t if t is None else t.movedim(norm.axis, -1) for t in (norm.x, norm.epilogue[0]))
+    return Normalized(_forward(norm, x, residual, norm.rank - 1, False)[0].movedim(-1, norm.axis))
+
+
+def natively(norm: Norm) -> Normalized:
+    y, recipe = _forward(norm, norm.x, norm.epilogue.residual, norm.axis, True)
+    return Normalized(y, recipe=recipe)
+
+
+def _forward(norm: Norm, x: Tensor, residual: Any, axis: int, native: bool) -> tuple[Tensor, Any]:
+    """Gives y, and perhaps the arguments of `remake`."""
+    variables, activation = (norm.moving_mean, norm.moving_variance), norm.epilogue.activation
     weights = keras_api.values_of((norm.gamma, norm.beta, norm.bias, *variables))
     numbers = float(norm.momentum), float(norm.epsilon), float(activation.parameter)
-    settings = Settings(norm.batch_statistics, activation.name, *numbers)
-    if compat.is_under_dynamo() or keras_api.in_stateless_scope():
+    settings = Settings(native, norm.batch_statistics, axis, activation.name, *numbers)
+    # A backlog shows that neither of these can hold.
+    if norm.backlog is None and (compat.is_under_dynamo() or keras_api.in_stateless_scope()):
         y, statistics = _pure(x, residual, *weights, *settings)
         if norm.batch_statistics:
             for variable, new in zip(variables, statistics.detach()[3:], strict=True):
                 variable.assign(new)
+        return y, None
+    y = _in_place(x, residual, *weights, settings)
+    if residual is not None or y.grad_fn is None:
+        return y, None
+    return y, (settings, (x, *weights[:3], y.grad_fn.statistics))
+
+
+def remake(inputs: Any, settings: Settings, plainly: bool) -> Tensor:
+    if not plainly:
+        return native_passes.remake(*inputs, settings)  # type: ignore[call-arg]
+    activation = Activation(settings.activation, settings.parameter)
+    return activation(_plain(*inputs, settings)).to(inputs[0].dtype)  # type: ignore[call-arg]
+
+
+def _plain(x: Any, gamma: Any, beta: Any, bias: Any, statistics: Any, settings: Settings) -> Tensor:
+    """The norm without its epilogue, in float32."""
+    z = x.float().movedim(settings.axis, -1)
+    z = z if bias is None else z + bias
+    if settings.training:
+        batch = norm_moments.moments(z, z.ndim, z.ndim - 1)
+        z = norm_moments.normalize(batch, 1.0, 0.0, settings.epsilon, z.ndim, z.ndim - 1)
     else:
-        y = _in_place(x, residual, *weights, settings)
-    return Normalized(y if last else y.movedim(-1, norm.axis))
+        z = (z - statistics[0]) * statistics[2]
+    z = z if gamma is None else z * gamma
+    return (z if beta is None else z + beta).movedim(-1, settings.axis)
 
 
-def _save(ctx: Any, inputs: tuple, y: Tensor, statistics: Tensor, settings: Settings) -> None:
+def _save(ctx: Any, inputs: Any, y: Tensor, statistics: Tensor, settings: Settings) -> None:
     x, residual, gamma, beta, bias = inputs
     ctx.settings, ctx.adds = settings, residual is not None
     # ReLU's output tells its slope, and the next layer keeps that anyway.
@@ -49,8 +104,10 @@ class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *inputs, mean, variance, settings = arguments
-        y, statistics = norm_passes.forward(tuple(inputs), (mean, variance), True, settings)
-        _save(ctx, tuple(inputs), y, statistics, settings)
+        y, ctx.statistics = _PASSES[settings.native].forward(
+            inputs, (mean, variance), True, settings
+        )
+        _save(ctx, inputs, y, ctx.statistics, settings)
         return y
 
     @staticmethod
@@ -69,7 +126,9 @@ def _backward(ctx: Any, dy: Tensor, as_an_op: bool) -> list[Any]:
         if as_an_op:
             dx, dz, dweights = _pure_backward(dy, list(saved), ctx.adds, *ctx.settings)
         else:
-            dx, dz, dweights = norm_passes.backward(dy, saved, ctx.adds, ctx.settings)
+            dx, dz, dweights = _PASSES[ctx.settings.native].backward(
+                dy, saved, ctx.adds, ctx.settings
+            )
     except Withdrawn:
         return _plain_gradients(ctx, dy, saved)
     dresidual = dy if ctx.settings.activation == "linear" else dz
@@ -87,14 +146,7 @@ def _plain_gradients(ctx: Any, dy: Tensor, saved: tuple) -> list[Any]:
             t if t is None else t.view_as(t) for t in (x, residual, gamma, beta, bias)
         ]
         x, residual, gamma, beta, bias = sources
-        z = x.float() if bias is None else x.float() + bias
-        if settings.training:
-            batch = norm_moments.moments(z, z.ndim, z.ndim - 1)
-            z = norm_moments.normalize(batch, 1.0, 0.0, settings.epsilon, z.ndim, z.ndim - 1)
-        else:
-            z = (z - statistics[0]) * statistics[2]
-        z = z if gamma is None else z * gamma
-        z = z if beta is None else z + beta
+        z = _plain(x, gamma, beta, bias, statistics, settings)
         if residual is not None or not ctx.adds:
             z = z if residual is None else z + residual
             z = Activation(settings.activation, settings.parameter)(z)
@@ -118,14 +170,18 @@ def _pure(
     bias: Tensor | None,
     mean: Tensor,
     variance: Tensor,
+    native: bool,
     training: bool,
+    axis: int,
     activation: str,
     momentum: float,
     epsilon: float,
     parameter: float,
 ) -> tuple[Tensor, Tensor]:
-    settings = Settings(training, activation, momentum, epsilon, parameter)
-    return norm_passes.forward((x, residual, gamma, beta, bias), (mean, variance), False, settings)
+    settings = Settings(native, training, axis, activation, momentum, epsilon, parameter)
+    return _PASSES[native].forward(
+        (x, residual, gamma, beta, bias), (mean, variance), False, settings
+    )
 
 
 @torch.library.custom_op("keras_fastnorm::norm_backward", mutates_args=())
@@ -133,27 +189,30 @@ def _pure_backward(
     dy: Tensor,
     saved: list[Tensor | None],
     adds: bool,
+    native: bool,
     training: bool,
+    axis: int,
     activation: str,
     momentum: float,
     epsilon: float,
     parameter: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = Settings(training, activation, momentum, epsilon, parameter)
-    dx, dz, dweights = norm_passes.backward(dy, tuple(saved), adds, settings)
+    settings = Settings(native, training, axis, activation, momentum, epsilon, parameter)
+    dx, dz, dweights = _PASSES[native].backward(dy, tuple(saved), adds, settings)
     return dx, dx.new_empty(0) if dz is None else dz, dweights
 
 
 @_pure.register_fake
 def _(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    rows = 5 if Settings(*others[6:]).training else 3
-    return x.new_empty(x.shape), x.new_empty((rows, x.shape[-1]), dtype=torch.float32)
+    settings = Settings(*others[6:])
+    shape = 5 if settings.training else 3, x.shape[settings.axis]
+    return x.new_empty(x.shape), x.new_empty(shape, dtype=torch.float32)
 
 
 @_pure_backward.register_fake
 def _(dy: Tensor, saved: list[Any], adds: bool, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
     own = adds and Settings(*settings).activation != "linear"
-    dweights = dy.new_empty((3, dy.shape[-1]), dtype=torch.float32)
+    dweights = dy.new_empty((3, dy.shape[Settings(*settings).axis]), dtype=torch.float32)
     return dy.new_empty(dy.shape), dy.new_empty(dy.shape if own else 0), dweights
 
 
@@ -163,7 +222,7 @@ def _set_up(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Any, ...]:
-    return (*_backward(ctx, dy, True), *[None] * 7)
+    return (*_backward(ctx, dy, True), *[None] * (2 + len(ctx.settings)))
 
 
 _pure.register_autograd(_differentiate, setup_context=_set_up)

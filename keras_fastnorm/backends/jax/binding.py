@@ -1,0 +1,113 @@
+"""A native kernel as a JAX primitive, which is plain ops wherever the kernel can't run.
+
+That is decided when it is lowered, so one trace serves every platform, sharding and export. Under
+`vmap` and in higher derivatives it is plain ops too.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from keras_fastnorm.backends.jax import plain
+from keras_fastnorm.native import library
+from keras_fastnorm.native.requests import Normalization, Request
+from keras_fastnorm.ops.epilogue import LINEAR
+
+TARGET = "keras_fastnorm"
+
+
+def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
+    """A primitive that does in every way what `function` does. It lacks only its shapes."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+        tangents = [ad.instantiate_zeros(tangent) for tangent in tangents]
+        return jax.jvp(lambda *xs: list(function(*xs, **params)), list(primals), tangents)
+
+    def batch(operands: Any, axes: Any, **params: Any) -> Any:
+        outputs = jax.vmap(lambda *xs: list(function(*xs, **params)), tuple(axes))(*operands)
+        return outputs, [0] * len(outputs)
+
+    primitive.def_impl(function)
+    mlir.register_lowering(primitive, mlir.lower_fun(function))
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
+    """It starts only once the arrays `after` have been made."""
+    op, name, inputs, outputs = request
+    return list(_call.bind(*inputs, *after, op=op, name=name, outputs=outputs, awaited=len(after)))
+
+
+def _plainly(*operands: Any, op: Any, name: str, outputs: Any, awaited: int) -> list[Any]:
+    return plain.run(Request(op, name, operands[: len(operands) - awaited], outputs))
+
+
+_call = define("keras_fastnorm", _plainly)
+
+
+@_call.def_abstract_eval
+def _shapes(first: Any, *_: Any, outputs: Any, **params: Any) -> list[Any]:
+    dtypes = [np.float32 if output.is_float32 else first.dtype for output in outputs]
+    return [jax.core.ShapedArray(o.shape, dtype) for o, dtype in zip(outputs, dtypes, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnames=("op", "name", "outputs", "awaited"))
+def _compiled(*operands: Any, **params: Any) -> Any:
+    return _call.bind(*operands, **params)
+
+
+@_call.def_impl
+def _eagerly(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(*operands, **params)
+
+
+def _lower_for_a_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+    module = context.module_context
+    if module.lowering_parameters.for_export or getattr(module.axis_context, "num_devices", 0) != 1:
+        return mlir.lower_fun(_plainly)(context, *operands, **params)
+    return jax.ffi.ffi_lowering(TARGET)(
+        *(context, *operands),
+        name=params["name"],
+        numbers=np.array(params["op"].numbers, np.float64),
+        text=params["op"].text,
+        awaited=np.int64(params["awaited"]),
+    )
+
+
+mlir.register_lowering(_call, _lower_for_a_cpu, "cpu")
+
+
+def problem() -> str:
+    """Why there are no native kernels, or an empty string."""
+    core = library.load()
+    return library.notice(core if isinstance(core, str) else _register(core), "XLA's")
+
+
+@functools.cache
+def _register(core: library.Library) -> str:
+    try:
+        handler = ctypes.CDLL(str(core.path.with_stem("libfastnorm_xla"))).fastnorm_xla_call
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+        # A new thread is outside the user's trace.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_probe).result()
+    except Exception as error:  # a release of JAX may differ anywhere on the way
+        return f"the compiled library doesn't work with this JAX ({error})"
+    return ""
+
+
+def _probe() -> None:
+    x = jax.device_put(np.array([[1], [5]], np.float32), jax.local_devices(backend="cpu")[0])
+    np.testing.assert_array_equal(run(Normalization(1, 0, LINEAR, True).moments(x)), [[3], [4]])

@@ -1,0 +1,64 @@
+"""Lends PyTorch's CPU tensors, and its threads, to the C interface."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keras_fastnorm import cgroups
+from keras_fastnorm.backends.torch import compat
+from keras_fastnorm.native import library
+from keras_fastnorm.native.requests import Request
+
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_OTHER_DTYPE = 3
+
+
+@torch.compiler.assume_constant_result
+def problem() -> str:
+    """Why there are no native kernels, or an empty string."""
+    core = library.load()
+    return library.notice(core if isinstance(core, str) else "", "PyTorch's")
+
+
+@torch.compiler.assume_constant_result
+def isa() -> str:
+    return library.require().isa
+
+
+@functools.cache
+def _library() -> tuple[library.Library, int]:
+    core = library.require()
+    # OpenMP's threads spin after each of PyTorch's ops, so ours would fight them for the cores.
+    core.borrow_team(getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None))
+    return core, cgroups.cores()
+
+
+def run(request: Request) -> list[Tensor]:
+    op, name, inputs, outputs = request
+    like = inputs[0]
+    made = [like.new_empty(o.shape, dtype=torch.float32 if o.is_float32 else None) for o in outputs]
+    call(name, inputs, made, op.numbers, op.text)
+    return made
+
+
+def call(
+    name: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float], text: str
+) -> None:
+    """Writes into `outputs`."""
+    for x in (*inputs, *outputs):
+        if not x.is_cpu or x.layout != torch.strided:
+            raise ValueError(f"Expected dense tensors on the CPU. Received: {x.layout}, {x.device}")
+    if not all(map(Tensor.is_contiguous, outputs)):
+        raise ValueError(f"Expected `{name}` to write into contiguous tensors.")
+    dense = [x.resolve_neg().contiguous() for x in inputs]
+    core, cores = _library()
+    core.set_threads(min(torch.get_num_threads(), cores))
+    core.call(name, _buffers(dense), _buffers(outputs), numbers, text)
+
+
+def _buffers(tensors: Sequence[Tensor]) -> list[library.Buffer]:
+    return [(x.data_ptr(), x.shape, _DTYPES.get(x.dtype, _OTHER_DTYPE)) for x in tensors]

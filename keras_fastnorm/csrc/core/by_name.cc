@@ -1,0 +1,200 @@
+// The kernels behind one signature, so that a binding needs no code for each.
+// native/requests.py makes the requests.
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "core/checks.h"
+
+namespace fastnorm {
+namespace {
+
+// A request's parts, checked as they are read.
+class Request {
+ public:
+  explicit Request(const fastnorm_request& request) : r_(request) {}
+
+  const fastnorm_tensor* in(int64_t i) const { return at(r_.inputs, i, "inputs"); }
+  const fastnorm_tensor* out(int64_t i) const { return at(r_.outputs, i, "outputs"); }
+  const fastnorm_tensor* optional_in(int64_t i) const { return i < inputs() ? in(i) : nullptr; }
+  const fastnorm_tensor* optional_out(int64_t i) const { return i < outputs() ? out(i) : nullptr; }
+  int64_t inputs() const { return r_.inputs.count; }
+  int64_t outputs() const { return r_.outputs.count; }
+  int64_t numbers() const { return r_.number_count; }
+  const char* text() const { return &given(r_.text, "text"); }
+
+  float real(int64_t i) const { return static_cast<float>(number(i)); }
+  int integer(int64_t i) const {
+    const double value = number(i);
+    if (!(value > -2e9 && value < 2e9)) reject("Too large a number: " + std::to_string(value));
+    return static_cast<int>(value);
+  }
+
+  // The first input, as a vector of at least `least` scalars.
+  std::vector<float> scalars(int64_t least) const {
+    const int64_t count = element_count(shape_of(in(0), "scalars"));
+    expect(least - 1, count, "scalars");
+    const float* first = floats(in(0), "scalars", {count}, "a vector");
+    return {first, first + count};
+  }
+
+ private:
+  void expect(int64_t i, int64_t count, const char* what) const {
+    if (i < count) return;
+    reject(std::string("Expected `") + r_.name + "` to get at least " + std::to_string(i + 1) +
+           " " + what + ". Received: " + std::to_string(count));
+  }
+  const fastnorm_tensor* at(fastnorm_tensors list, int64_t i, const char* what) const {
+    expect(i, list.count, what);
+    return &given(list.items, what) + i;
+  }
+  double number(int64_t i) const {
+    expect(i, r_.number_count, "numbers");
+    return (&given(r_.numbers, "numbers"))[i];
+  }
+
+  const fastnorm_request& r_;
+};
+
+enum { kAxis, kEpsilon, kParameter, kBatchStatistics, kSavedOutput };
+
+fastnorm_norm norm_of(const Request& r) {
+  return {r.in(0),          r.in(1),          r.in(2),  r.in(3),           r.in(4),
+          r.integer(kAxis), r.real(kEpsilon), r.text(), r.real(kParameter)};
+}
+
+int moments(const Request& r, fastnorm_error* error) {
+  return fastnorm_moments(r.in(0), r.integer(kAxis), r.out(0), r.out(1), error);
+}
+
+int move_statistics(const Request& r, fastnorm_error* error) {
+  return fastnorm_move_statistics(r.in(0), r.in(1), r.real(0), r.real(1), r.out(0), r.out(1),
+                                  error);
+}
+
+int norm(const Request& r, fastnorm_error* error) {
+  const fastnorm_norm n = norm_of(r);
+  return fastnorm_norm_forward(&n, r.optional_in(5), r.out(0), error);
+}
+
+int norm_backward(const Request& r, fastnorm_error* error) {
+  const fastnorm_norm n = norm_of(r);
+  const fastnorm_norm_gradients g{r.in(5),
+                                  r.optional_in(6),
+                                  r.integer(kSavedOutput) != 0,
+                                  r.integer(kBatchStatistics) != 0,
+                                  r.out(0),
+                                  r.out(1),
+                                  r.out(2),
+                                  r.optional_out(3)};
+  return fastnorm_norm_backward(&n, &g, error);
+}
+
+fastnorm_conv conv_of(const Request& r) {
+  const auto window = [&](int i) {
+    return fastnorm_window{r.integer(i), r.integer(i + 1), r.integer(i + 2), r.integer(i + 3),
+                           r.integer(i + 4)};
+  };
+  return {window(0), window(5), r.integer(10) != 0};
+}
+
+int conv(const Request& r, fastnorm_error* error) {
+  const fastnorm_conv c = conv_of(r);
+  return fastnorm_conv_forward(&c, r.in(0), r.in(1), r.optional_in(2), r.out(0), error);
+}
+
+int conv_input_gradient(const Request& r, fastnorm_error* error) {
+  const fastnorm_conv c = conv_of(r);
+  return fastnorm_conv_input_gradient(&c, r.in(0), r.in(1), r.out(0), error);
+}
+
+int conv_weight_gradient(const Request& r, fastnorm_error* error) {
+  const fastnorm_conv c = conv_of(r);
+  return fastnorm_conv_weight_gradient(&c, r.in(0), r.in(1), r.out(0), r.optional_out(1), error);
+}
+
+enum { kRate, kLossScale, kDecay, kClip, kEmaMomentum, kOverwrite, kCoefficients };
+
+// Takes the scalars and the gradients, and changes the variables and then their state. There is a
+// number for each variable, 1 if it decays. The text is the rule, a space, and the clipping.
+int update(const Request& r, fastnorm_error* error) {
+  const std::vector<float> k = r.scalars(kCoefficients);
+  const int64_t count = r.numbers();
+  std::string rule = r.text(), decays;
+  const std::string clipping = rule.substr(rule.find(' ') + 1);
+  rule = rule.substr(0, rule.find(' '));
+  for (int64_t i = 0; i < count; ++i) decays += r.integer(i) ? '1' : '0';
+  if (count < 1) reject("Expected at least one variable.");
+  fastnorm_step step{};
+  step.rule = rule.c_str();
+  step.coefficients = k.data() + kCoefficients;
+  step.coefficient_count = static_cast<int64_t>(k.size()) - kCoefficients;
+  step.learning_rate = k[kRate];
+  step.loss_scale = k[kLossScale];
+  step.weight_decay = k[kDecay];
+  step.decays = decays.c_str();
+  step.clipping = clipping.c_str();
+  step.clip = k[kClip];
+  step.accumulation_steps = 1;
+  step.due = true;
+  float factor;
+  return fastnorm_update(&step, {r.out(0), count}, {r.out(count - 1) + 1, r.outputs() - count},
+                         {r.in(1), r.inputs() - 1}, &factor, error);
+}
+
+// Takes the same scalars, and changes the variables and then their averages.
+int average(const Request& r, fastnorm_error* error) {
+  const std::vector<float> k = r.scalars(kCoefficients);
+  const int64_t count = r.outputs() / 2;
+  return fastnorm_average({r.out(0), count}, {r.out(count), r.outputs() - count}, k[kEmaMomentum],
+                          k[kOverwrite] != 0, error);
+}
+
+// PyTorch and XLA give large buffers back to the system after each step, so most outputs are fresh
+// memory. Faulting that in 4 KB at a time takes longer than a kernel's pass over it.
+void ask_for_huge_pages([[maybe_unused]] const fastnorm_tensor* output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t count = element_count(shape_of(output, "output"));
+  const uintptr_t size = count * (output->dtype == FASTNORM_FLOAT32 ? 4 : 2);
+  // Rounded outward: XLA's buffers lie side by side, and a gap would split a huge page.
+  const uintptr_t start = reinterpret_cast<uintptr_t>(output->data), first = start / kHuge * kHuge;
+  const uintptr_t end = (start + size + kHuge - 1) / kHuge * kHuge;
+  if (size >= kHuge / 2) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+constexpr struct {
+  const char* name;
+  int (*run)(const Request&, fastnorm_error*);
+} kKernels[] = {
+    {"moments", moments},
+    {"move_statistics", move_statistics},
+    {"norm", norm},
+    {"norm_backward", norm_backward},
+    {"conv", conv},
+    {"conv_input_gradient", conv_input_gradient},
+    {"conv_weight_gradient", conv_weight_gradient},
+    {"update", update},
+    {"average", average},
+};
+
+}  // namespace
+}  // namespace fastnorm
+
+int fastnorm_call(const fastnorm_request* request, fastnorm_error* error) {
+  using namespace fastnorm;
+  int status = FASTNORM_OK;
+  const int own = guarded(error, [&] {
+    const char* name = &given(given(request, "request").name, "name");
+    for (const auto& kernel : kKernels) {
+      if (std::strcmp(kernel.name, name) != 0) continue;
+      const Request r(*request);
+      for (int64_t i = 0; i < r.outputs(); ++i) ask_for_huge_pages(r.out(i));
+      status = kernel.run(r, error);
+      return;
+    }
+    reject(std::string("No kernel is named '") + name + "'.");
+  });
+  return own == FASTNORM_OK ? status : own;
+}
