@@ -23,6 +23,7 @@ SECTIONS = {
     "batches": "steps:batches",
     "no-norms": "steps:without_norms",
     "backends": "steps:backends",
+    "against-tensorflow": "steps:against_tensorflow",
     "layer": "layer:table",
     "optimizer": "optimizer:table",
     "xla": "xla_costs:table",
@@ -43,6 +44,8 @@ def main() -> None:
     # Both sides get oneDNN, which TensorFlow reads when it is imported.
     os.environ |= {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
     os.environ["KERAS_BACKEND"] = "jax" if names == ["xla"] else "tensorflow"
+    if names == ["xla"]:
+        os.environ["KERAS_FASTNORM_ROUTE"] = "portable"
     os.environ["PYTHONPATH"] = os.pathsep.join(str(_ROOT / d) for d in ("benchmarks", "examples"))
     text = pkgutil.resolve_name(SECTIONS[names[0]])()
     print(text, flush=True)

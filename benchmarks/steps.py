@@ -1,5 +1,7 @@
 """Whole training steps, each contender in a process of its own."""
 
+import functools
+import itertools
 import statistics
 import sys
 from collections.abc import Mapping
@@ -16,6 +18,7 @@ from keras_fastnorm.native import library
 
 _ROUNDS = 5
 _APPLICATIONS = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121")
+_BACKENDS = {"torch": "PyTorch", "jax": "JAX"}
 _PAIR = ("stock, ms", "fused, ms", "speed-up", "first step, s", "peak memory, MiB")
 
 
@@ -130,21 +133,25 @@ def without_norms() -> str:
     return page.table(["model", "batch", *_PAIR], rows)
 
 
+def _where() -> str:
+    return f"At batch 16, on {hardware.cpu_name()}, with the {library.require().isa} kernels."
+
+
 def backends() -> str:
-    names = {"torch": "PyTorch", "jax": "JAX"}
+    rows = []
+    for model, (backend, name) in itertools.product(_APPLICATIONS[:3], _BACKENDS.items()):
+        large = _race(_sides(Workload(model, 16, 224), KERAS_BACKEND=backend), 2)
+        small = _race(_sides(Workload(model, 4, 224), KERAS_BACKEND=backend), 1)
+        stock, ours = ((large[s].peak_mb - small[s].peak_mb) / 12 for s in ("stock", "fused"))
+        rows.append([model, name, *_pair(large), f"{stock:.0f} → {ours:.0f} ({ours / stock:.2f}x)"])
+    return f"{_where()}\n\n{page.table(['model', 'backend', *_PAIR, 'MiB per added image'], rows)}"
+
+
+def against_tensorflow() -> str:
     rows = []
     for model in _APPLICATIONS[:3]:
-        large, small = Workload(model, 16, 224), Workload(model, 4, 224)
-        fused = _race(
-            {b: large.contender(True, KERAS_BACKEND=b) for b in ("tensorflow", *names)}, 7
-        )
-        for backend, name in names.items():
-            pair = _race(_sides(large, KERAS_BACKEND=backend), 2)
-            base = _race(_sides(small, KERAS_BACKEND=backend), 1)
-            stock, ours = ((pair[s].peak_mb - base[s].peak_mb) / 12 for s in ("stock", "fused"))
-            share = ratio(fused["tensorflow"].seconds, fused[backend].seconds)
-            growth = f"{stock:.0f} → {ours:.0f} ({ours / stock:.2f}x)"
-            rows.append([model, name, *_pair(pair), growth, share])
-    header = ["model", "backend", *_PAIR, "MiB per added image", "of our speed on TensorFlow"]
-    machine = f"Batch 16, on {hardware.cpu_name()}, with the {library.require().isa} kernels."
-    return f"{machine}\n\n{page.table(header, rows)}"
+        contender = functools.partial(Workload(model, 16, 224).contender, True)
+        found = _race({b: contender(KERAS_BACKEND=b) for b in ("tensorflow", *_BACKENDS)}, 11)
+        shares = (ratio(found["tensorflow"].seconds, found[b].seconds) for b in _BACKENDS)
+        rows.append([model, _ms(found["tensorflow"]), *shares])
+    return f"{_where()}\n\n{page.table(['model', 'TensorFlow, ms', *_BACKENDS.values()], rows)}"

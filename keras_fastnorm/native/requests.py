@@ -21,6 +21,7 @@ class Request(NamedTuple):
     name: str
     inputs: tuple[Any, ...]
     outputs: tuple[Output, ...]
+    overwrites: tuple[tuple[int, int], ...] = ()  # an input, and the output that may take its place
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class Normalization:
         """Gives dx, dgamma and dbeta; and with `kept`, the residual's gradient, else that is dy."""
         whole, vector = Output(tuple(x.shape)), Output((x.shape[self.axis],), True)
         outputs = (whole, vector, vector, *[whole] * len(kept))
-        return Request(self, "norm_backward", (x, *vectors, dy, *kept), outputs)
+        # With no activation, dy may be a residual's gradient too.
+        overwrites = () if self.activation == LINEAR else ((5, 3 if kept else 0),)
+        return Request(self, "norm_backward", (x, *vectors, dy, *kept), outputs, overwrites)
 
 
 @dataclass(frozen=True)

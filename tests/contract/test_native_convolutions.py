@@ -36,10 +36,11 @@ def test_shapes(kind, size, strides, padding):
     assert route_of(model.get_layer("conv")) == "native"
 
 
-def chain(activation=None):
+def chain():
+    # With a small epsilon, stock's variance on JAX is the less accurate here, against float64.
     stack = [layers.Conv2D(8, 1, use_bias=False), Norm(), layers.ReLU(6.0)]
-    stack += [layers.DepthwiseConv2D(3, padding="same", use_bias=False, activation=activation)]
-    stack += [Norm(), layers.ReLU()]
+    stack += [layers.DepthwiseConv2D(3, padding="same", use_bias=False)]
+    stack += [Norm(epsilon=0.5), layers.ReLU()]
     return keras.Sequential([keras.Input((8, 8, 8)), *stack, layers.Conv2D(8, 3, padding="same")])
 
 
@@ -71,8 +72,7 @@ def test_a_norms_output_is_not_kept_for_the_convolution_after_it():
 
 @pytest.mark.parametrize("frozen", range(1, 4))
 def test_frozen_layers(frozen):
-    # Without it the second norm undoes the first's gamma, whose gradient is then mostly rounding.
-    (model, stock), x = twins(lambda: chain("tanh")), normal((3, 8, 8, 8))
+    (model, stock), x = twins(chain), normal((3, 8, 8, 8))
     for each in (convert(model), stock):
         for layer in each.layers[frozen::3]:
             layer.trainable = False

@@ -39,7 +39,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
-def test_transformations(transform):
+def test_transformations(route, transform):
     x = jnp.asarray(normal((3, 4, 2)))
     pair = NormPair(x.shape, "silu")
     weights = [v.value for v in pair.fused.trainable_variables]
@@ -48,7 +48,7 @@ def test_transformations(transform):
 
 
 @pytest.mark.parametrize("case", ["large mean", "outlier"])
-def test_no_less_accurate_than_stock_when_compiled(case):
+def test_no_less_accurate_than_stock_when_compiled(route, case):
     x = hard_input(case)
     pair, dy = NormPair(x.shape), normal(x.shape, 99)
     exact = exact_pass(pair.fused, x)
@@ -66,7 +66,8 @@ def test_no_less_accurate_than_stock_when_compiled(case):
     assert_no_less_accurate(run(pair.fused), run(pair.stock), truth)
 
 
-def test_it_saves_and_moves_fewer_bytes_than_stock():
+@pytest.mark.parametrize("route", ["portable"], indirect=True)
+def test_it_saves_and_moves_fewer_bytes_than_stock(route):
     x = jnp.asarray(normal((8, 32, 32, 16)))
 
     def costs(prepare):

@@ -45,24 +45,26 @@ def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
 
 def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
     """It starts only once the arrays `after` have been made."""
-    op, name, inputs, outputs = request
-    return list(_call.bind(*inputs, *after, op=op, name=name, outputs=outputs, awaited=len(after)))
+    bare = request._replace(inputs=())
+    return list(_call.bind(*request.inputs, *after, request=bare, awaited=len(after)))
 
 
-def _plainly(*operands: Any, op: Any, name: str, outputs: Any, awaited: int) -> list[Any]:
-    return plain.run(Request(op, name, operands[: len(operands) - awaited], outputs))
+def _plainly(*operands: Any, request: Request, awaited: int) -> list[Any]:
+    return plain.run(request._replace(inputs=operands[: len(operands) - awaited]))
 
 
 _call = define("keras_fastnorm", _plainly)
 
 
 @_call.def_abstract_eval
-def _shapes(first: Any, *_: Any, outputs: Any, **params: Any) -> list[Any]:
-    dtypes = [np.float32 if output.is_float32 else first.dtype for output in outputs]
-    return [jax.core.ShapedArray(o.shape, dtype) for o, dtype in zip(outputs, dtypes, strict=True)]
+def _shapes(first: Any, *_: Any, request: Request, awaited: int) -> list[Any]:
+    return [
+        jax.core.ShapedArray(output.shape, np.float32 if output.is_float32 else first.dtype)
+        for output in request.outputs
+    ]
 
 
-@functools.partial(jax.jit, static_argnames=("op", "name", "outputs", "awaited"))
+@functools.partial(jax.jit, static_argnames=("request", "awaited"))
 def _compiled(*operands: Any, **params: Any) -> Any:
     return _call.bind(*operands, **params)
 
@@ -73,16 +75,16 @@ def _eagerly(*operands: Any, **params: Any) -> Any:
         return _compiled(*operands, **params)
 
 
-def _lower_for_a_cpu(context: Any, *operands: Any, **params: Any) -> Any:
+def _lower_for_a_cpu(context: Any, *operands: Any, request: Request, awaited: int) -> Any:
     module = context.module_context
     if module.lowering_parameters.for_export or getattr(module.axis_context, "num_devices", 0) != 1:
-        return mlir.lower_fun(_plainly)(context, *operands, **params)
-    return jax.ffi.ffi_lowering(TARGET)(
+        return mlir.lower_fun(_plainly)(context, *operands, request=request, awaited=awaited)
+    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(request.overwrites))(
         *(context, *operands),
-        name=params["name"],
-        numbers=np.array(params["op"].numbers, np.float64),
-        text=params["op"].text,
-        awaited=np.int64(params["awaited"]),
+        name=request.name,
+        numbers=np.array(request.op.numbers, np.float64),
+        text=request.op.text,
+        awaited=np.int64(awaited),
     )
 
 

@@ -16,6 +16,9 @@ from keras_fastnorm.native.requests import Request
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _OTHER_DTYPE = 3
 
+# An attribute of a gradient that only the norm which gets it next can see.
+SPARE = "_keras_fastnorm_spare"
+
 
 @torch.compiler.assume_constant_result
 def problem() -> str:
@@ -37,11 +40,12 @@ def _library() -> tuple[library.Library, int]:
     return core, cgroups.cores()
 
 
-def run(request: Request) -> list[Tensor]:
-    op, name, inputs, outputs = request
-    like = inputs[0]
-    made = [like.new_empty(o.shape, dtype=torch.float32 if o.is_float32 else None) for o in outputs]
-    call(name, inputs, made, op.numbers, op.text)
+def run(request: Request, spare: Tensor | None = None) -> list[Tensor]:
+    """`spare` becomes the first output. Memory that has just been used is quicker to write."""
+    like, made = request.inputs[0], [] if spare is None else [spare]
+    for shape, is_float32 in request.outputs[len(made) :]:
+        made.append(like.new_empty(shape, dtype=torch.float32 if is_float32 else None))
+    call(request.name, request.inputs, made, request.op.numbers, request.op.text)
     return made
 
 

@@ -67,8 +67,14 @@ def _backward(ctx: Any, dy: Tensor, as_ops: bool) -> list[Any]:
     if plainly:
         return _plain_gradients(ctx, dy, kernel, inputs)
     run, dy = _pass if as_ops else _run, dy.contiguous()
-    found = run("weight_gradient", [inputs.pop(), dy], ctx.geometry) if inputs else []
-    dx = run("input_gradient", [dy, kernel], ctx.geometry)[0] if needed[0] else None
+    found = run("weight_gradient", [inputs[0], dy], ctx.geometry) if inputs else []
+    if not needed[0]:
+        dx = None
+    elif inputs and ctx.settings and not as_ops:  # the x that was made again is ours alone
+        (dx,) = binding.run(_request("input_gradient", [dy, kernel], ctx.geometry), inputs[0])
+        setattr(dx, binding.SPARE, True)
+    else:
+        (dx,) = run("input_gradient", [dy, kernel], ctx.geometry)
     return [g if need else None for g, need in zip([dx, *found, None, None], needed, strict=False)]
 
 

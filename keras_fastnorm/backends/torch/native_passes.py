@@ -59,7 +59,8 @@ def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, 
     x, residual, y, gamma, beta, bias, statistics = saved
     vectors = _vectors(statistics, gamma, beta, bias, settings)
     kept = [t for t in (residual, y) if t is not None]
-    dx, dgamma, dbeta, *dz = binding.run(_op(settings).backward(x, vectors, dy, *kept))
+    spare = dy if vars(dy).pop(binding.SPARE, False) else None
+    dx, dgamma, dbeta, *dz = binding.run(_op(settings).backward(x, vectors, dy, *kept), spare)
     # The batch's mean takes the bias out.
     dbias = torch.zeros_like(dbeta) if settings.training else dbeta * vectors[2] * statistics[2]
     return dx, dz[0] if dz else None, torch.stack([dgamma, dbeta, dbias])
