@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import keras
@@ -10,7 +11,6 @@ from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api
 
 _METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
-_CONTAINERS = (dict, list)
 
 
 class Fingerprint:
@@ -32,28 +32,23 @@ class Fingerprint:
         # Only these can change their dtype without being replaced.
         layers = (x for x in self._operations if isinstance(x, keras.Layer))
         self._layers = [x for x in layers if type(x.dtype_policy) is not keras.DTypePolicy]
-        values = self._values()
-        containers = [value for value in values if isinstance(value, _CONTAINERS)]
+        # These stay live, so that they show a hook that is added to one of a layer's dicts.
+        views: list[Any] = [vars(x).values() for x in self._operations]
+        attributes = list(chain(*views))
+        views += [x.values() for x in attributes if isinstance(x, dict)]
+        views += [x for x in attributes if isinstance(x, list)]
         # One attribute, so that another thread sees all of it or none.
-        self._taken = values, containers, list(map(_plain_copy, containers)), self._others()
+        self._taken = views, list(chain(*views)), self._others()
         self.memo: dict[Any, Any] = {}
 
     def matches(self) -> bool:
-        values, containers, contents, others = self._taken
-        now = self._values()
-        # By identity: a variable may equal the number that it replaced.
-        if len(now) != len(values) or not all(map(operator.is_, now, values)):
-            return False
-        return containers == contents and self._others() == others
-
-    def _values(self) -> list[Any]:
-        return [value for x in self._operations for value in x.__dict__.values()]
+        views, values, others = self._taken
+        now = list(chain(*views))
+        # By identity: a variable may equal the number that it replaced, and tensors can't be asked.
+        same = len(now) == len(values) and all(map(operator.is_, now, values))
+        return same and self._others() == others
 
     def _others(self) -> tuple[Any, ...]:
         methods = [read(type(x)) for read, x in zip(self._readers, self._operations, strict=True)]
         dtypes = [layer.compute_dtype for layer in self._layers]
         return methods, dtypes, BACKEND.are_all_hooked(), keras.distribution.distribution()
-
-
-def _plain_copy(container: Any) -> Any:
-    return dict(container) if isinstance(container, dict) else list(container)

@@ -17,7 +17,7 @@ from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import patterns
 from keras_fastnorm.fusion.fingerprint import Fingerprint
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
-from keras_fastnorm.fusion.roles import Kind, role_of
+from keras_fastnorm.fusion.roles import READERS, Kind, role_of
 
 
 class Step(NamedTuple):
@@ -99,14 +99,18 @@ def _make(calls: Sequence[Call], outputs: Sequence[Any]) -> list[Step]:
         work.append((order.place(block), block.calls, block))
     work = sorted([*work, *placed.values()], key=lambda entry: entry[0])
 
-    steps = [
-        Step(own, block, [], Fingerprint([c.operation for c in own])) for _, own, block in work
-    ]
+    steps = [Step(own, block, [], _fingerprint(own)) for _, own, block in work]
     last_use = {id(x): step for step in steps for c in step.calls for x in c.node.input_tensors}
     for key, step in last_use.items():
         if None not in users[key]:
             step.expired.append(key)
     return steps
+
+
+def _fingerprint(calls: Sequence[Call]) -> Fingerprint:
+    """The role of any other layer follows from its class, and it may hold anything."""
+    known = (c for c in calls if c.role.kind is not Kind.OTHER or type(c.operation) in READERS)
+    return Fingerprint([call.operation for call in known])
 
 
 class _Order:

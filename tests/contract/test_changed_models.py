@@ -134,6 +134,27 @@ def test_a_call_replaced_on_the_class(cls, monkeypatch):
     assert any("has its own `call`" in row.reason for row in report(model).layers)
 
 
+def test_layers_that_keep_tensors_in_lists():
+    class Recording(keras.Layer):
+        def build(self, shape):
+            vars(self)["last"] = [None]
+
+        def call(self, x):
+            self.last[0] = x
+            return x
+
+    def make():
+        penalized = layers.ReLU(activity_regularizer="l2")
+        inner = functional(lambda x: layers.Dense(3)(Recording()(penalized(Norm()(x)))))
+        inputs = keras.Input((8, 8, 3))
+        return keras.Model(inputs, inner(inner(inner(inputs))))
+
+    model, stock = twins(make)
+    convert(model)
+    for seed in range(2):
+        assert_close(*(each(normal((2, 8, 8, 3), seed)) for each in (model, stock)))
+
+
 def test_a_replaced_convolution_op():
     model, stock = used_twins(unit)
     for layer in (model.get_layer("conv"), stock.get_layer("conv")):

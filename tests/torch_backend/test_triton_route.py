@@ -126,6 +126,13 @@ def test_a_variable_of_another_dtype_leaves_the_step_to_keras():
     assert "float32" in optimizers.route_of(pair.fused).reason
 
 
+def test_state_of_the_wrong_size_is_refused():
+    optimizer, variables = Twins(adam(), [(5,)]).run(1).sides[0]
+    optimizer.variables[-1].value.data = tensor(normal((4,)))
+    with pytest.raises(ValueError, match="its variable's size"):
+        optimizer.apply([tensor(normal((5,)))], variables)
+
+
 def test_autograd_notices_a_step_between_its_passes():
     optimizer, variables = Twins(adam(), [(5,)]).run(1).sides[0]
     loss = variables[0].value.square().sum()

@@ -24,9 +24,16 @@ def step(
     """For tensors that are float32 and not empty. `state` has one kind after the other."""
     kernels, count, device = launch.kernels("update"), len(weights), scalars.device
     gradients = list(map(Tensor.contiguous, gradients))
-    addresses = map(Tensor.data_ptr, (*gradients, *weights, *(averages or weights), *state))
+    tensors = (*gradients, *weights, *(averages or weights), *state)
+    sizes, addresses = tuple(map(Tensor.numel, weights)), map(Tensor.data_ptr, tensors)
+    # The kernel sees only addresses, and a wrong one would end the process's use of the GPU.
+    fits = tuple(map(Tensor.numel, tensors)) == sizes * (len(tensors) // count)
+    if not fits or {(x.device, x.dtype) for x in tensors} != {(device, torch.float32)}:
+        raise ValueError(
+            "Expected each gradient and each state variable to have its variable's size, and all "
+            f"to be float32 on {device}."
+        )
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    sizes = tuple(map(Tensor.numel, weights))
     table = _table(sizes, tuple(decays), tuple(addresses), device, stream)
     chunks = _chunks(sizes, device, stream)
     programs = chunks.shape[0]

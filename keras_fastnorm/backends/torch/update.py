@@ -109,8 +109,8 @@ def _are_plain(gradients: Sequence[Any], weights: Tensors) -> bool:
 
 def all_finite(gradients: Sequence[Any], stock: Callable[[Sequence[Any]], Any]) -> Any:
     """In a few launches, where Keras has several for each gradient."""
-    given = [g for g in gradients if g is not None]
+    given = [g for g in gradients if g is not None and 0 not in g.shape]
     if not given or torch.compiler.is_compiling() or not _are_plain(given, given):
         return stock(gradients)
-    largest = compat.foreach.norm([g for g in given if 0 not in g.shape], torch.inf)
+    largest = compat.foreach.norm(given, torch.inf)
     return torch.stack(largest).max() < torch.inf
