@@ -42,7 +42,7 @@ def check(capability, norms, updates):
             assert kernel["wide loads"] or narrow or only_sums, (case, kernel)
 
 
-@pytest.mark.parametrize(("index", "capability"), enumerate([75, 80, 90]))
+@pytest.mark.parametrize(("index", "capability"), list(enumerate([75, 80, 90])))
 def test_each_kernel_compiles(index, capability):
     norms = [
         (DTYPES[index], 64, "relu", True, True),

@@ -12,7 +12,8 @@ from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.ops.kernels import Withdrawn
 
 _OLDEST = Version("3.6.0")
-_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
+# Unless it is told that it may use every register, the assembler spills a few to fit more blocks.
+_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "maxnreg": 255}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 failure = ""  # why no kernel is launched any more
