@@ -39,7 +39,10 @@ def compare(ours, stock, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph(seed):
+def test_a_random_graph(seed, request):
+    if (BACKEND, seed) == ("torch", 167):
+        reason = "a gradient that cancels to zero is 6e-5 in stock's float32, and 1e-5 in ours"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     ours = Builder(seed, ours=True)
     if BACKEND == "tensorflow":  # elsewhere Keras convolves in float32
         keras.config.set_dtype_policy("float64")
