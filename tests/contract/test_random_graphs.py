@@ -40,8 +40,10 @@ def compare(ours, stock, **options):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_graph(seed, request):
-    if (BACKEND, seed) == ("torch", 167):
-        reason = "a gradient that cancels to zero is 6e-5 in stock's float32, and 1e-5 in ours"
+    if (BACKEND, seed) in (("torch", 167), ("jax", 107)):
+        reason = (
+            "a gradient cancels to zero, and stock's float32 rounding of it nears the tolerance"
+        )
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     ours = Builder(seed, ours=True)
     if BACKEND == "tensorflow":  # elsewhere Keras convolves in float32
