@@ -15,6 +15,7 @@ import keras
 import pytest
 
 from keras_fastnorm import cudnn, hardware
+from keras_fastnorm.native import requests
 from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
@@ -49,6 +50,12 @@ def clean_process(monkeypatch):
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def native_for_any_shape(monkeypatch):
+    """Also on a CPU, or for a shape, where the framework's convolution would be chosen."""
+    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
 
 
 @pytest.fixture

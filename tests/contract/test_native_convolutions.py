@@ -7,14 +7,11 @@ from models import Norm, twins
 from support import BACKEND, assert_close, forward_backward, normal, route_of, run_python
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.native import requests
 
-pytestmark = pytest.mark.skipif(BACKEND == "tensorflow", reason="it has tests of its own")
-
-
-@pytest.fixture(autouse=True)
-def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
+pytestmark = [
+    pytest.mark.usefixtures("native_for_any_shape"),
+    pytest.mark.skipif(BACKEND == "tensorflow", reason="it has tests of its own"),
+]
 
 
 @pytest.mark.parametrize("kind", [layers.Conv2D, layers.DepthwiseConv2D])

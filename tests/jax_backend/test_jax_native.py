@@ -11,18 +11,13 @@ from support import assert_close, normal, run_python
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.backends.jax import binding
-from keras_fastnorm.native import requests
 from keras_fastnorm.native.requests import Convolution, Normalization
 from keras_fastnorm.ops.conv import window
 from keras_fastnorm.ops.epilogue import RELU
 
+pytestmark = pytest.mark.usefixtures("native_for_any_shape")
 X = normal((2, 4, 4, 2))
 CALL = f"@{binding.TARGET}("
-
-
-@pytest.fixture(autouse=True)
-def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
 
 
 def network():

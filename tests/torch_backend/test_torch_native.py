@@ -11,18 +11,15 @@ from torch.utils.checkpoint import checkpoint
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.backends.torch import binding
-from keras_fastnorm.native import requests
 from keras_fastnorm.native.requests import Convolution, Normalization
 from keras_fastnorm.ops.conv import window
 from keras_fastnorm.ops.epilogue import RELU
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="Keras would use the GPU")
+pytestmark = [
+    pytest.mark.usefixtures("native_for_any_shape"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="Keras would use the GPU"),
+]
 X = normal((2, 4, 4, 2))
-
-
-@pytest.fixture(autouse=True)
-def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
 
 
 def network():

@@ -30,9 +30,13 @@ def forward(spec: Conv) -> Tensor:
     return y if after is None else y + after
 
 
+def _op(geometry: list[int]) -> Convolution:
+    """A custom op can carry only its numbers."""
+    return Convolution(Window(*geometry[:5]), Window(*geometry[5:10]), bool(geometry[10]))
+
+
 def _request(name: str, operands: list[Any], geometry: list[int]) -> Request:
-    op = Convolution(Window(*geometry[:5]), Window(*geometry[5:10]), bool(geometry[10]))
-    request: Request = getattr(op, name)(*(x for x in operands if x is not None))
+    request: Request = getattr(_op(geometry), name)(*(x for x in operands if x is not None))
     return request
 
 
@@ -80,13 +84,14 @@ def _backward(ctx: Any, dy: Tensor, as_ops: bool) -> list[Any]:
 
 def _plain_gradients(ctx: Any, dy: Tensor, kernel: Tensor, inputs: list[Tensor]) -> list[Any]:
     """By ops that can be differentiated again, or mapped over a batch of `dy`s."""
-    again, geometry, needed = torch.is_grad_enabled(), ctx.geometry, ctx.needs_input_grad
+    again, op, needed = torch.is_grad_enabled(), _op(ctx.geometry), ctx.needs_input_grad
     with torch.enable_grad():
         # Views, so that no gradient counts a path from one to the other.
         x = inputs[0] if inputs else kernel.new_zeros(ctx.shape)
         sources = [t.view_as(t).requires_grad_() for t in (x, kernel)]
-        windows = Window(*geometry[:5]), Window(*geometry[5:10])
-        y = conv.forward(Conv(sources[0], sources[1], None, *windows, bool(geometry[10]), None))
+        y = conv.forward(
+            Conv(sources[0], sources[1], None, op.rows, op.columns, op.depthwise, None)
+        )
     found = [*torch.autograd.grad(y, sources, dy, create_graph=again), dy.sum((0, 1, 2))]
     return [gradient if need else None for gradient, need in zip(found, needed, strict=False)]
 
