@@ -45,7 +45,8 @@ if(FASTNORM_WERROR)
 endif()
 
 set(sources core/by_name.cc core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
-    norm/interface.cc norm/norm.cc
+    core/window.cc edges/checked.cc edges/edges.cc norm/interface.cc norm/norm.cc norm/samples.cc
+    pool/images.cc pool/interface.cc pool/windows.cc
     conv/conv.cc conv/depthwise.cc conv/direct.cc conv/interface.cc conv/winograd.cc
     update/interface.cc update/update.cc)
 list(TRANSFORM sources PREPEND ${src}/)
@@ -78,7 +79,7 @@ add_isa(${baseline_isa})
 
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.
-set(sources conv_ops.cc norm_ops.cc op.cc update_ops.cc)
+set(sources arena.cc call_op.cc norm_ops.cc op.cc update_ops.cc)
 list(TRANSFORM sources PREPEND ${src}/bindings/tensorflow/)
 add_library(fastnorm_tensorflow MODULE ${sources})
 target_link_libraries(fastnorm_tensorflow PRIVATE fastnorm)

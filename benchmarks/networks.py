@@ -67,6 +67,68 @@ def transformer() -> keras.Model:
     return keras.Model(tokens, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
 
 
+def _normalized(x: Any, grouped: bool = False) -> Any:
+    norm = layers.GroupNormalization(8) if grouped else layers.BatchNormalization()
+    return layers.Activation("silu" if grouped else "relu")(norm(x))
+
+
+def unet(size: int = 128, grouped: bool = False) -> keras.Model:
+    """Widths 32 to 256, with transposed convolutions on the way up."""
+
+    def twice(x: Any, width: int) -> Any:
+        for _ in range(2):
+            x = _normalized(layers.Conv2D(width, 3, padding="same")(x), grouped)
+        return x
+
+    x = images = keras.Input((size, size, 3))
+    skips = []
+    for width in (32, 64, 128):
+        skips.append(twice(x, width))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = twice(x, 256)
+    for skip in reversed(skips):
+        x = layers.Conv2DTranspose(skip.shape[-1], 2, 2)(x)
+        x = twice(layers.Concatenate()([x, skip]), skip.shape[-1])
+    return keras.Model(images, layers.Conv2D(3, 1, activation="softmax")(x))
+
+
+def group_norm_unet() -> keras.Model:
+    return unet(64, grouped=True)
+
+
+def resnet_1d() -> keras.Model:
+    """The usual baseline for time series, on 1,024 steps of 12 signals."""
+    x = signals = keras.Input((1024, 12))
+    for width in (64, 128, 128):
+        y = x
+        for size in (8, 5):
+            y = _normalized(layers.Conv1D(width, size, padding="same")(y))
+        y = layers.BatchNormalization()(layers.Conv1D(width, 3, padding="same")(y))
+        shortcut = x if x.shape[-1] == width else layers.Conv1D(width, 1)(x)
+        x = layers.ReLU()(layers.Add()([layers.BatchNormalization()(shortcut), y]))
+    return keras.Model(signals, layers.Dense(10, "softmax")(layers.GlobalAveragePooling1D()(x)))
+
+
+def convnet_3d() -> keras.Model:
+    x = volumes = keras.Input((32, 32, 32, 1))
+    for width in (32, 64, 128):
+        x = layers.MaxPooling3D()(_normalized(layers.Conv3D(width, 3, padding="same")(x)))
+    return keras.Model(volumes, layers.Dense(10, "softmax")(layers.GlobalAveragePooling3D()(x)))
+
+
+def vit() -> keras.Model:
+    """Six layers of width 192, over patches of 16 px."""
+    images = keras.Input((224, 224, 3))
+    x = layers.Reshape((196, 192))(layers.Conv2D(192, 16, 16)(images))
+    for _ in range(6):
+        y = layers.LayerNormalization(epsilon=1e-6)(x)
+        x = layers.Add()([x, layers.MultiHeadAttention(3, 64)(y, y)])
+        y = layers.Dense(768, "gelu")(layers.LayerNormalization(epsilon=1e-6)(x))
+        x = layers.Add()([x, layers.Dense(192)(y)])
+    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization(epsilon=1e-6)(x))
+    return keras.Model(images, layers.Dense(1000, "softmax")(x))
+
+
 def own_step(fused: bool, name: str, batch_size: int, optimizer: str = "") -> Callable[[], float]:
     keras.utils.set_random_seed(0)
     chosen = keras.optimizers.get(optimizer) if optimizer else None

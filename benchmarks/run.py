@@ -19,6 +19,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 SECTIONS = {
     "machine": "steps:machine",
     "applications": "steps:applications",
+    "layer-types": "steps:layer_types",
     "modes": "steps:modes",
     "batches": "steps:batches",
     "no-norms": "steps:without_norms",

@@ -4,8 +4,8 @@ import functools
 import itertools
 import statistics
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 
 import page
 
@@ -18,6 +18,11 @@ from keras_fastnorm.native import library
 
 _ROUNDS = 5
 _APPLICATIONS = ("ResNet50", "MobileNetV2", "EfficientNetB0", "DenseNet121")
+# Those in lower case are in networks.py.
+_BATCHES = {
+    **{"ResNet50": 16, "MobileNetV2": 16, "EfficientNetB0": 16, "Xception": 8, "ConvNeXtTiny": 4},
+    **{"unet": 8, "group_norm_unet": 8, "resnet_1d": 32, "convnet_3d": 8, "vit": 16},
+}
 _BACKENDS = {"torch": "PyTorch", "jax": "JAX"}
 _PAIR = ("stock, ms", "fused, ms", "speed-up", "first step, s", "peak memory, MiB")
 
@@ -93,6 +98,40 @@ def applications() -> str:
     )
 
 
+def _on_and_off(sides: Mapping[str, Contender]) -> dict[str, Contender]:
+    return {
+        f"{side} {name}": replace(contender, environment={"TF_ENABLE_ONEDNN_OPTS": flag})
+        for side, contender in sides.items()
+        for name, flag in (("on", "1"), ("off", "0"))
+    }
+
+
+def _better(results: Mapping[str, Result], side: str) -> Result:
+    return min(
+        results[f"{side} on"], results[f"{side} off"], key=lambda r: statistics.median(r.seconds)
+    )
+
+
+def layer_types(names: Iterable[str] = _BATCHES) -> str:
+    rows = []
+    for name in names:
+        size, own = _BATCHES[name], name.islower()
+        sides = (
+            _own("own_step", name=name, batch_size=size)
+            if own
+            else _sides(Workload(name, size, 224))
+        )
+        found = _race(_on_and_off(sides), 7)
+        best = _pair({side: _better(found, side) for side in sides})[2]
+        times = [f"{_ms(found[f'{side} on'])} / {_ms(found[f'{side} off'])}" for side in sides]
+        rows.append(
+            [name, size, *times, best, ratio(found["fused off"].seconds, found["fused on"].seconds)]
+        )
+        print(page.row(rows[-1]), file=sys.stderr, flush=True)
+    header = ["model", "batch", "stock, ms, oneDNN on / off", "fused, the same", "best over best"]
+    return f"{_where()}\n\n{page.table([*header, 'fused, off over on'], rows)}"
+
+
 def modes() -> str:
     def example(mode: str) -> dict[str, Contender]:
         return _own("example_step", **asdict(Workload("example", 16, 224, mode)))
@@ -134,7 +173,7 @@ def without_norms() -> str:
 
 
 def _where() -> str:
-    return f"At batch 16, on {hardware.cpu_name()}, with the {library.require().isa} kernels."
+    return f"On {hardware.cpu_name()}, with the {library.require().isa} kernels."
 
 
 def backends() -> str:
@@ -144,7 +183,7 @@ def backends() -> str:
         small = _race(_sides(Workload(model, 4, 224), KERAS_BACKEND=backend), 1)
         stock, ours = ((large[s].peak_mb - small[s].peak_mb) / 12 for s in ("stock", "fused"))
         rows.append([model, name, *_pair(large), f"{stock:.0f} → {ours:.0f} ({ours / stock:.2f}x)"])
-    return f"{_where()}\n\n{page.table(['model', 'backend', *_PAIR, 'MiB per added image'], rows)}"
+    return f"At batch 16. {_where()}\n\n{page.table(['model', 'backend', *_PAIR, 'MiB per added image'], rows)}"
 
 
 def against_tensorflow() -> str:
@@ -154,4 +193,4 @@ def against_tensorflow() -> str:
         found = _race({b: contender(KERAS_BACKEND=b) for b in ("tensorflow", *_BACKENDS)}, 11)
         shares = (ratio(found["tensorflow"].seconds, found[b].seconds) for b in _BACKENDS)
         rows.append([model, _ms(found["tensorflow"]), *shares])
-    return f"{_where()}\n\n{page.table(['model', 'TensorFlow, ms', *_BACKENDS.values()], rows)}"
+    return f"At batch 16. {_where()}\n\n{page.table(['model', 'TensorFlow, ms', *_BACKENDS.values()], rows)}"

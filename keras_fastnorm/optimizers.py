@@ -6,6 +6,7 @@ from keras.optimizers import LossScaleOptimizer
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.changes.optimizer import choose, fuse
 from keras_fastnorm.changes.optimizer import is_fused as is_fused
+from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context, Route
 from keras_fastnorm.ops.update import Step
@@ -19,7 +20,7 @@ def FusedOptimizer(optimizer: keras.Optimizer | str) -> keras.Optimizer:
     kernels. Any other rule, and a subclass that overrides `update_step`, runs its own code.
 
     Args:
-        optimizer: A Keras optimizer, its name, or a `LossScaleOptimizer` around one.
+        optimizer: A Keras optimizer, its name, a `MultiOptimizer`, or a `LossScaleOptimizer`.
 
     Example:
         >>> model.compile(FusedOptimizer(keras.optimizers.AdamW()), loss="mse")
@@ -40,5 +41,12 @@ def route_of(optimizer: keras.Optimizer, context: Context | None = None) -> Rout
     """The route of a fused optimizer's last step; or of its next, here or in `context`."""
     if isinstance(optimizer, LossScaleOptimizer):
         return route_of(optimizer.inner_optimizer, context)
+    if optimizer_api.is_composite(optimizer):
+        routes = [route_of(inner, context) for inner in optimizer.optimizers]
+        names, reasons = (filter(None, dict.fromkeys(r[i] for r in routes)) for i in (0, 1))
+        return Route(
+            " and ".join(names) or "stock",
+            "; ".join(reasons) if routes else "it has not been built",
+        )
     last = None if context else ledger.last_choice(optimizer)
     return last.route if last else choose(Step(optimizer), context)[1]

@@ -15,7 +15,7 @@ import keras
 import pytest
 
 from keras_fastnorm import cudnn, hardware
-from keras_fastnorm.native import requests
+from keras_fastnorm.native import convolutions
 from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
@@ -55,7 +55,7 @@ def clean_process(monkeypatch):
 @pytest.fixture
 def native_for_any_shape(monkeypatch):
     """Also on a CPU, or for a shape, where the framework's convolution would be chosen."""
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
+    monkeypatch.setattr(convolutions, "dense_obstacle", lambda *_: "")
 
 
 @pytest.fixture

@@ -107,6 +107,18 @@ KINDS = {
 }
 
 
+def every_kernel(shape=(4, 4, 2)):
+    """One of each function that has a native gradient, reading through each kind of recipe."""
+    inputs = keras.Input(shape)
+    x = layers.Activation("silu")(Norm()(inputs))
+    x = layers.Multiply()([x, layers.GlobalAveragePooling2D()(x)])
+    x = layers.Conv2DTranspose(4, 2, 2, activation="gelu", bias_initializer="ones")(x)
+    x = layers.Conv2D(4, 1, activation="relu6")(layers.MaxPooling2D(3, 2, "same")(x))
+    total = layers.Add()([x, layers.AveragePooling2D(2, 1, "same")(x)])
+    x = layers.Activation("silu")(layers.LayerNormalization(epsilon=0.1)(total))
+    return keras.Model(inputs, layers.Add()([layers.GroupNormalization(2, epsilon=0.1)(x), total]))
+
+
 def twins(make, exact=False):
     """Two models with the same weights; with `exact`, the second is in float64."""
     first, policy = randomize(make()), keras.config.dtype_policy()

@@ -19,7 +19,8 @@ ACTIVATIONS = [
     lambda: layers.ReLU(threshold=CAP),
     lambda: layers.LeakyReLU(0.1),
     *(lambda name=name: layers.Activation(name) for name in ("relu", "silu", "hard_silu", "tanh")),
-    *(lambda op=op: op for op in (ops.relu, ops.relu6, ops.silu, ops.leaky_relu)),
+    *(lambda op=op: op for op in (ops.relu, ops.relu6, ops.silu, ops.leaky_relu, ops.gelu)),
+    lambda: layers.Activation("gelu"),
 ]
 # These keep every shape, wherever the layer is.
 CHANGES = {
@@ -27,7 +28,11 @@ CHANGES = {
     layers.ReLU: {"max_value": CAP, "negative_slope": 0.5, "threshold": CAP},
     layers.LeakyReLU: {"negative_slope": 0.7},
     layers.Activation: {"activation": keras.activations.relu6},
-    (layers.Conv2D, layers.DepthwiseConv2D): {"use_bias": False, "activation": ops.tanh},
+    (layers.LayerNormalization, layers.GroupNormalization): {"epsilon": 0.3},
+    (layers.Conv2D, layers.DepthwiseConv2D, layers.SeparableConv2D, layers.Conv2DTranspose): {
+        "use_bias": False,
+        "activation": ops.tanh,
+    },
 }
 
 
@@ -61,7 +66,7 @@ class Builder:
         self.model = self.graph(self.shape[1:], self.number(2, 6), most_outputs=3)
         for weight in (weight for layer in self.layers for weight in layer.weights):
             values = self.rng.normal(size=weight.shape).astype("float32")
-            if weight.name == "kernel":
+            if weight.name.endswith("kernel"):
                 values /= np.float32(np.prod(weight.shape[:-1]) ** 0.5)
             weight.assign(0.5 + np.abs(values) if weight.name == "moving_variance" else values)
 
@@ -94,7 +99,8 @@ class Builder:
         layer = self.pick(self.layers)
         options = [x for cls, own in CHANGES.items() if isinstance(layer, cls) for x in own.items()]
         options.append(("trainable", False))
-        if getattr(layer, "padding", None) == "same" and layer.strides == (1, 1):
+        dilates = isinstance(layer, layers.Conv2D | layers.DepthwiseConv2D)
+        if dilates and layer.padding == "same" and layer.strides == (1, 1):
             options += [("dilation_rate", (2, 2))] * 2
         setattr(layer, *self.pick(options))
 
@@ -133,6 +139,16 @@ class Builder:
             return self.pick(fitting)
         return self.made(layers.BatchNormalization(**self.norm_options()))
 
+    def new_sample_norm(self, channels):
+        groups = self.pick([n for n in (1, 2, 4, channels) if channels % n == 0])
+        affine = {"center": self.chance(0.8), "scale": self.chance(0.8), "epsilon": 0.1}
+        choices = [
+            lambda: layers.LayerNormalization(**affine),
+            lambda: layers.GroupNormalization(groups, **affine),
+            lambda: layers.RMSNormalization(epsilon=0.1),
+        ]
+        return self.made(self.pick(choices)())
+
     def new_activation(self, choices=ACTIVATIONS):
         made = self.pick(choices)()
         return self.made(made) if isinstance(made, keras.Layer) else made
@@ -156,6 +172,47 @@ class Builder:
             options["depth_multiplier"] = 2
         return [*made, self.new_conv(filters, **options)(x)]
 
+    def other_product(self, x, tensors):
+        """Those of other ranks see x in another shape."""
+        (height, width, channels), filters = x.shape[1:], self.channels()
+        size, stride = self.number(1, 4), self.number(1, 2) if max(x.shape[1:3]) < 8 else 1
+        options = {"use_bias": self.chance(0.5), "activation": self.pick([None, "gelu", "silu"])}
+        same, flat, deep = (
+            {"padding": "same", **options},
+            (-1, channels),
+            (1, height, width, channels),
+        )
+        groups = next(n for n in (4, 1) if channels % n == 0)
+        make, shape = self.pick(
+            [
+                (lambda: layers.Dense(filters, **options), None),
+                (lambda: layers.SeparableConv2D(filters, size, stride, **same), None),
+                (lambda: layers.Conv2DTranspose(filters, size, stride, **same), None),
+                (lambda: layers.Conv2D(2 * groups, size, groups=groups, **same), None),
+                (lambda: layers.Conv1D(filters, size, padding="causal", **options), flat),
+                (lambda: layers.DepthwiseConv1D(size, **same), flat),
+                (lambda: layers.SeparableConv1D(filters, size, **same), flat),
+                (lambda: layers.Conv1DTranspose(filters, size, **same), flat),
+                (lambda: layers.Conv3D(filters, size, **same), deep),
+                (lambda: layers.Conv3DTranspose(filters, size, **same), deep),
+            ]
+        )
+        if shape is None:
+            return [self.made(make())(x)]
+        return [layers.Reshape((height, width, -1))(self.made(make())(layers.Reshape(shape)(x)))]
+
+    def pool(self, x, tensors):
+        # After a convolution, where no two values are equal, so that a maximum has one gradient.
+        made, size = self.convolution(x, tensors), self.number(1, 3)
+        kind = self.pick([layers.MaxPooling2D, layers.AveragePooling2D])
+        x = layers.ZeroPadding2D()(made[-1]) if self.chance(0.3) else made[-1]
+        return [*made, self.made(kind(size, self.number(1, 2), "same"))(x)]
+
+    def excite(self, x, tensors):
+        mean = self.made(layers.GlobalAveragePooling2D(keepdims=self.chance(0.5)))(x)
+        gate = self.made(layers.Dense(x.shape[-1], "sigmoid"))(mean)
+        return [self.made(layers.Multiply())([x, gate][:: self.pick([1, -1])])]
+
     def activation(self, x, tensors):
         y = self.new_activation()(x)
         self.watch_kinks(y._keras_history.operation)
@@ -172,8 +229,10 @@ class Builder:
         return [self.made(layers.Add())(operands)]
 
     def unit(self, x, tensors):
-        made = self.convolution(x, tensors) if self.chance(0.8) else [x]
-        made.append(self.new_norm(made[-1].shape[-1])(made[-1]))
+        first = self.pick([*[self.convolution] * 3, self.other_product, self.add])
+        made = first(x, tensors) if self.chance(0.8) else [x]
+        new = self.pick([self.new_norm, self.new_norm, self.new_sample_norm])
+        made.append(new(made[-1].shape[-1])(made[-1]))
         for move, probability in ((self.add, 0.5), (self.activation, 0.8)):
             made += move(made[-1], tensors) if self.chance(probability) else []
         return made
@@ -206,5 +265,6 @@ class Builder:
 MOVES = [
     *[Builder.unit] * 5,
     *(Builder.convolution, Builder.activation, Builder.add),
+    *(Builder.other_product, Builder.pool, Builder.excite),
     *(Builder.fused, Builder.nested, Builder.subclassed),
 ]

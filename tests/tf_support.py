@@ -7,10 +7,13 @@ import tensorflow as tf
 
 
 def count_ops(graph_def):
-    """How often each op occurs, in the graph and in the functions it holds."""
+    """How often each op occurs, in the graph and in the functions it holds. Ours go by kernel."""
     functions = graph_def.library.function
     nodes = [*graph_def.node, *(node for function in functions for node in function.node_def)]
-    return collections.Counter(node.op for node in nodes)
+    return collections.Counter(
+        f"FastNorm:{node.attr['kernel'].s.decode()}" if node.op == "FastNormCall" else node.op
+        for node in nodes
+    )
 
 
 def traced_ops(function, *specs):

@@ -1,16 +1,16 @@
 """What a backend provides. The defaults need nothing but `keras.ops`."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_fastnorm.ops import norm_reference, update
-from keras_fastnorm.ops.conv import ConvKernel
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.norm import Backlog, NormKernel
+from keras_fastnorm.ops.producer import ProducerKernel
 from keras_fastnorm.ops.update import UpdateKernel
 
 NO_OTHER = f"the {keras.backend.backend()} backend"
@@ -80,7 +80,7 @@ class Backend:
     norms: tuple[NormKernel, ...] = (
         NormKernel("portable", norm_reference.forward, plain=True, note=NO_OTHER),
     )
-    convolutions: tuple[ConvKernel, ...] = ()
+    producers: Mapping[type, tuple[ProducerKernel, ...]] = field(default_factory=dict)  # by spec
     updates: tuple[UpdateKernel, ...] = (
         UpdateKernel("portable", update.reference, plain=True, note=NO_OTHER),
     )

@@ -24,6 +24,8 @@ _Hooks = dict[str, Callable[..., Any]]
 
 def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
     """Returns whether anything changed. `revert` leaves a lasting fusion."""
+    if optimizer_api.is_composite(optimizer):
+        return _fuse_each(optimizer, lasting)
     scales = isinstance(optimizer, LossScaleOptimizer)
     inner = optimizer.inner_optimizer if scales else optimizer
     changed = scales and fuse(inner, lasting)
@@ -34,6 +36,18 @@ def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
         return changed
     _install(optimizer, lasting)
     return True
+
+
+def _fuse_each(composite: keras.Optimizer, lasting: bool) -> bool:
+    def build(*args: Any, **kwargs: Any) -> None:
+        # A function that maps variables to optimizers names them only now.
+        ledger.stock(composite, "build")(*args, **kwargs)
+        _fuse_each(composite, lasting)
+
+    changed = [fuse(inner, lasting) for inner in composite.optimizers]
+    if not is_fused(composite):
+        ledger.note_change(composite, _FUSED, lambda: None, lasting)
+    return ledger.patch(composite, "build", build, lasting) or any(changed)
 
 
 def _install(optimizer: keras.Optimizer, lasting: bool) -> None:

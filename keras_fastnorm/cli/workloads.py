@@ -130,7 +130,7 @@ def _task(model: keras.Model, workload: Workload) -> tuple[Any, Any, str]:
             f"Received: {workload.image_size}"
         )
     if not workload.model.endswith(".keras"):
-        labels = rng.integers(0, model.output_shape[-1], workload.batch_size)
+        labels = rng.integers(0, model.output_shape[-1], (len(first), *model.output_shape[1:-1]))
         return x, labels, "sparse_categorical_crossentropy"
     specs = keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), x)
     outputs = model.compute_output_spec(specs)

@@ -16,6 +16,7 @@ RUN = "_run_through_graph"
 AddOp = numpy.Add
 GeneralReluOp = activations.ReLU
 LeakyReluOp = nn.LeakyRelu
+GeluOp = nn.Gelu
 ACTIVATION_OPS = {
     nn.Relu: keras.activations.relu,
     nn.Relu6: keras.activations.relu6,

@@ -23,14 +23,19 @@ BEFORE_QUANTIZING = "_check_quantize_args"
 _CALL = "current_call_ctx"
 _CORE: Any = inspect.getmodule(backend.device_scope)  # its path differs between releases
 
-# What the `call` of a stock norm or convolution leaves to other methods.
-HELPERS = ("_moments", "convolution_op")
+# What the `call` of a stock layer that we run leaves to other methods.
+HELPERS = (
+    *("_moments", "convolution_op", "_compute_causal_padding"),
+    *("_reshape_into_groups", "_apply_normalization", "_merge_function"),
+)
 
-# Of the constructors of norms and convolutions, but for initializers, regularizers and constraints.
+# Of the constructors of those layers, but for initializers, regularizers and constraints.
 _KNOWN_OPTIONS = {
     *("axis", "momentum", "epsilon", "center", "scale", "synchronized", "activation", "use_bias"),
     *("renorm", "renorm_clipping", "renorm_momentum", "filters", "kernel_size", "strides"),
-    *("padding", "data_format", "dilation_rate", "groups", "depth_multiplier"),
+    *("padding", "data_format", "dilation_rate", "groups", "depth_multiplier", "output_padding"),
+    *("units", "pool_size", "keepdims", "name", "lora_rank", "lora_alpha", "quantization_config"),
+    *("equation", "output_shape", "bias_axes", "gptq_unpacked_column_size"),
 }
 
 get_mask = masking.get_keras_mask
@@ -140,6 +145,11 @@ def unknown_option(layer: keras.Layer, cls: type) -> str:
 def stored_kernel(layer: keras.Layer) -> keras.Variable:
     """A convolution's variable. Its `kernel` may be computed from several."""
     return vars(layer).get("_kernel", vars(layer).get("kernel"))
+
+
+def first_weight(layer: keras.Layer) -> list[keras.Variable]:
+    """In a list that is empty if it has none of its own."""
+    return [*layer._trainable_variables[:1], *layer._non_trainable_variables[:1]][:1]
 
 
 def built_shape(layer: keras.Layer) -> Any:

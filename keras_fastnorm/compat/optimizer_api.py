@@ -49,6 +49,18 @@ def optimizer_of(model: keras.Layer) -> keras.Optimizer | None:
     return optimizer if isinstance(optimizer, keras.Optimizer) else None
 
 
+def is_composite(optimizer: keras.Optimizer) -> bool:
+    """Whether it hands each variable to one of its `optimizers`. Keras 3.12 has no such class."""
+    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+
+
+def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """It, and all that step for it."""
+    inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
+    inner = list(optimizer.optimizers) if is_composite(optimizer) else inner
+    return [optimizer, *(each for own in inner for each in family(own))]
+
+
 def arguments(cls: type) -> set[str]:
     """The names of the settings that a class's constructor takes."""
     parameters = inspect.signature(cls).parameters.values()

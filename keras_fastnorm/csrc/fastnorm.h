@@ -20,7 +20,13 @@ typedef struct {
   char message[512];
 } fastnorm_error;
 
-enum { FASTNORM_FLOAT32, FASTNORM_FLOAT16, FASTNORM_BFLOAT16, FASTNORM_OTHER_DTYPE };
+enum {
+  FASTNORM_FLOAT32,
+  FASTNORM_FLOAT16,
+  FASTNORM_BFLOAT16,
+  FASTNORM_OTHER_DTYPE,
+  FASTNORM_UINT8
+};
 
 typedef struct {
   void* data;
@@ -33,7 +39,8 @@ typedef struct {
 /* How many threads work on one call, the caller's included. It starts at 1. */
 void fastnorm_set_threads(int count);
 int fastnorm_threads(void);
-/* Runs `work(data)` on up to `threads` threads, and returns when all have, as GOMP_parallel does. */
+/* Runs `work(data)` on up to `threads` threads, and returns when all have, as GOMP_parallel does.
+ */
 typedef void (*fastnorm_team)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
 /* Uses the host's threads in place of our own; null ends that. A forked child uses its own. */
 void fastnorm_borrow_team(fastnorm_team team);
@@ -82,28 +89,123 @@ typedef struct {
 int fastnorm_norm_backward(const fastnorm_norm* norm, const fastnorm_norm_gradients* gradients,
                            fastnorm_error* error);
 
-/* 2D convolutions, in float32. x and y are [images, rows, columns, channels or filters], and the
- * weights [rows, columns, channels, filters]. A depthwise one has 1 in place of its weights'
- * filters, and takes no bias. `bias` may be null. No output may share an input's buffer. */
+/* An activation by itself, and dx = dy * activation'(x). dx may be dy's buffer. */
+int fastnorm_activate(const char* activation, float parameter, const fastnorm_tensor* x,
+                      const fastnorm_tensor* y, fastnorm_error* error);
+int fastnorm_activate_backward(const char* activation, float parameter, const fastnorm_tensor* x,
+                               const fastnorm_tensor* dy, const fastnorm_tensor* dx,
+                               fastnorm_error* error);
 
-/* One axis: output i reads inputs i * stride - before + [0, kernel), where they exist. */
-typedef struct {
-  int32_t inputs, outputs, kernel, stride, before;
-} fastnorm_window;
+/* Norms of each sample by itself, with dtypes as above. With 0 `groups`, each run of gamma's size
+ * is normalized, about its mean or, unless `centered`, about zero. Otherwise x is [samples, ...,
+ * channels], and each group of a sample's channels is. `statistics` is [runs or groups, 2]. */
 
 typedef struct {
-  fastnorm_window rows, columns;
-  bool depthwise;
+  const fastnorm_tensor *x, *gamma, *beta;
+  const fastnorm_tensor* residual;   /* or null */
+  const fastnorm_tensor* statistics; /* written forward, and read backward */
+  int groups;
+  bool centered;
+  float epsilon;
+  const char* activation;
+  float parameter;
+} fastnorm_sample_norm;
+
+/* y = activation(normalized(x + addend) * gamma + beta + residual), and sum = x + addend.
+ * Those two may both be null. */
+int fastnorm_sample_norm_forward(const fastnorm_sample_norm* norm, const fastnorm_tensor* addend,
+                                 const fastnorm_tensor* sum, const fastnorm_tensor* y,
+                                 fastnorm_error* error);
+
+typedef struct {
+  const fastnorm_tensor* dy;
+  const fastnorm_tensor* skip; /* added to dx, unless it is null */
+  const fastnorm_tensor *dx, *dgamma, *dbeta;
+  const fastnorm_tensor* dresidual; /* needed with a residual */
+} fastnorm_sample_gradients;
+
+/* The norm's x is the sum, if there was an addend. */
+int fastnorm_sample_norm_backward(const fastnorm_sample_norm* norm,
+                                  const fastnorm_sample_gradients* gradients,
+                                  fastnorm_error* error);
+
+/* The kernels below are for float32 images, [count, up to 3 axes, channels]. No output may share
+ * an input's buffer. A `skip` is another gradient of x, which is added to dx; it may be null. */
+
+/* activation(norm(x) + residual), where each pointer may be null: the vectors all together. */
+typedef struct {
+  const fastnorm_tensor *mean, *variance, *gamma, *beta, *residual;
+  float epsilon;
+  const char* activation;
+  float parameter;
+} fastnorm_steps;
+
+/* An input that is steps(x) * gate, and is never made whole. The gate is [count, channels], or
+ * null. */
+typedef struct {
+  const fastnorm_tensor *x, *gate;
+  fastnorm_steps steps;
+} fastnorm_operand;
+
+/* Makes it whole. */
+int fastnorm_read(const fastnorm_operand* x, const fastnorm_tensor* y, fastnorm_error* error);
+/* Of y = x * gate. */
+int fastnorm_gate_backward(const fastnorm_operand* x, const fastnorm_tensor* gate,
+                           const fastnorm_tensor* dy, const fastnorm_tensor* dx,
+                           const fastnorm_tensor* dgate, fastnorm_error* error);
+
+/* Each image's mean; y is [count, channels]. */
+int fastnorm_mean_forward(const fastnorm_operand* x, const fastnorm_tensor* y,
+                          fastnorm_error* error);
+int fastnorm_mean_backward(const fastnorm_tensor* dy, const fastnorm_tensor* skip,
+                           const fastnorm_tensor* dx, fastnorm_error* error);
+
+/* One axis, whose input is first given zeros `before` and `after`. Where y's size asks for more
+ * padding, half of that, rounded down, comes before. */
+typedef struct {
+  int32_t kernel, stride, dilation, before, after;
+} fastnorm_axis;
+
+/* The zeros count, and the further padding doesn't. A pool takes the maximum if it is given
+ * `choices`, and else the average. Those are uint8 in y's shape, and hold the tap of each first
+ * maximum, or of a NaN; so there may be at most 256 taps. */
+int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_operand* x,
+                          const fastnorm_tensor* y, const fastnorm_tensor* choices,
+                          fastnorm_error* error);
+int fastnorm_pool_backward(const fastnorm_axis axes[3], const fastnorm_tensor* dy,
+                           const fastnorm_tensor* choices, const fastnorm_tensor* skip,
+                           const fastnorm_tensor* dx, fastnorm_error* error);
+
+/* The weights are [the kernel's axes, channels of a group, filters], but for these layouts. */
+enum {
+  FASTNORM_PLAIN,
+  FASTNORM_DEPTHWISE,  /* [axes, channels, filters for each] */
+  FASTNORM_TRANSPOSED, /* [axes, filters, channels]; the axes lead from y to x */
+  FASTNORM_MATRIX      /* [channels, filters], for x of any rank; it has no axes */
+};
+
+/* No axis may have both a stride and a dilation. */
+typedef struct {
+  fastnorm_axis axes[3];
+  int32_t layout;
 } fastnorm_conv;
 
-int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_tensor* x,
-                          const fastnorm_tensor* weights, const fastnorm_tensor* bias,
+/* y = steps(convolution + bias), and the moments of that. Each pointer may be null: the last two
+ * together. */
+typedef struct {
+  const fastnorm_tensor* bias;
+  fastnorm_steps steps;
+  const fastnorm_tensor *mean, *variance;
+} fastnorm_ending;
+
+int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_operand* x,
+                          const fastnorm_tensor* weights, const fastnorm_ending* ending,
                           const fastnorm_tensor* y, fastnorm_error* error);
 int fastnorm_conv_input_gradient(const fastnorm_conv* conv, const fastnorm_tensor* dy,
-                                 const fastnorm_tensor* weights, const fastnorm_tensor* dx,
-                                 fastnorm_error* error);
-/* `dbias` is null for a depthwise convolution, and only then. */
-int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_tensor* x,
+                                 const fastnorm_tensor* weights, const fastnorm_tensor* skip,
+                                 const fastnorm_tensor* dx, fastnorm_error* error);
+/* `dbias` may be null. */
+int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_operand* x,
                                   const fastnorm_tensor* dy, const fastnorm_tensor* dweights,
                                   const fastnorm_tensor* dbias, fastnorm_error* error);
 
@@ -113,6 +215,14 @@ typedef struct {
   const fastnorm_tensor* items;
   int64_t count;
 } fastnorm_tensors;
+
+/* A sparse gradient is a slice for each of these rows of its variable. Rows may repeat, and
+ * negative ones are dropped. */
+typedef struct {
+  bool sparse;
+  const int64_t* indices;
+  int64_t count;
+} fastnorm_rows;
 
 typedef struct {
   const char* rule; /* a name from update/rules.h */
@@ -124,7 +234,8 @@ typedef struct {
   float clip;
   float other_squares; /* of gradients that count toward the global norm but aren't here */
   int accumulation_steps;
-  bool due; /* if false, the gradients are only accumulated */
+  bool due;                  /* if false, the gradients are only accumulated */
+  const fastnorm_rows* rows; /* one for each variable; or null, if all gradients are dense */
 } fastnorm_step;
 
 /* Unscales, accumulates, clips, decays and updates. `state` holds the rule's slots, list after
@@ -148,6 +259,7 @@ typedef struct {
   const double* numbers;
   int64_t number_count;
   const char* text;
+  uint32_t absent; /* bit i is set if the kernel's input i is left out of `inputs` */
 } fastnorm_request;
 
 int fastnorm_call(const fastnorm_request* request, fastnorm_error* error);

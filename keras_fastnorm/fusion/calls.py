@@ -11,7 +11,6 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import patterns, roles, run
@@ -22,9 +21,9 @@ from keras_fastnorm.ops.kernels import Route
 
 
 def install(layer: keras.Layer) -> bool:
-    """For a stock norm, convolution, add or activation. Returns whether anything changed."""
+    """For a stock batch norm, producer, add or activation. Returns whether anything changed."""
     follows = type(layer) in roles.FOLLOWERS
-    call = _follower if follows else _convolution if type(layer) in roles.CONVOLUTIONS else _norm
+    call = _follower if follows else _producer if type(layer) in roles.PRODUCERS else _norm
     return ledger.patch(layer, "call", functools.partial(call, layer))
 
 
@@ -33,16 +32,16 @@ def normalize(
 ) -> Any:
     operands = [given.x] if given.residual is None else [given.x, given.residual]
     call = Call(layer, Role(Kind.NORM, dtype=layer.compute_dtype), operands)
-    block = Block(norm=call, residual=given.residual, activation=activation, recompute=True)
-    return run.block(block, given)[0]
+    block = Block(norm=call, residual=given.residual, activation=activation)
+    return run.normalize(block, given).y
 
 
 def _stays_stock(layer: keras.Layer) -> bool:
     if keras_api.in_symbolic_scope():
         return True
     altered = roles.alteration(layer)
-    if altered and not BACKEND.is_compiling():
-        ledger.note_choice(layer, ledger.Choice(Route("stock", f"it {altered}")))
+    if altered:
+        run.note(layer, ledger.Choice(Route("stock", f"it {altered}")))
     return bool(altered)
 
 
@@ -52,11 +51,16 @@ def _norm(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = Non
     return normalize(layer, run.Arguments(inputs, None, training, mask))
 
 
-def _convolution(layer: keras.Layer, inputs: Any) -> Any:
-    if _stays_stock(layer) or not keras.ops.is_tensor(inputs):
-        return ledger.stock(layer, "call")(inputs)
-    call = Call(layer, Role(roles.CONVOLUTIONS[type(layer)]), [inputs])
-    return run.block(Block(producer=call), run.Arguments(inputs))[0]
+def _producer(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+    others = [value for name, value in kwargs.items() if name != "training"]
+    plain = len(args) == 1 and keras.ops.is_tensor(args[0]) and all(x is None for x in others)
+    if _stays_stock(layer) or not plain:
+        return ledger.stock(layer, "call")(*args, **kwargs)
+    block = Block(producer=Call(layer, Role(roles.PRODUCERS[type(layer)]), args))
+    origin = run.origin_of(args[0])
+    made = run.produce(block, run.Arguments(args[0], recipe=origin and origin.recipe))
+    assert made is not None
+    return made.y
 
 
 def _follower(layer: keras.Layer, inputs: Any) -> Any:

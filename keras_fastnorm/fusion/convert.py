@@ -7,7 +7,7 @@ import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger, loss_scaling, shortcuts, traces, trust
-from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
 from keras_fastnorm.fusion import calls, graphs, probe, roles
 from keras_fastnorm.ops import kernels
 
@@ -23,7 +23,7 @@ class Depth(enum.IntEnum):
 
 
 def convert(model: M) -> M:
-    """Makes every stock `BatchNormalization` run fused, with the add and activation after it.
+    """Makes stock norms, convolutions and pools run fused, with the layers around them.
 
     It works in place, and calling it again is harmless. Layers, names and weights stay as they
     are, so the model's files load without this package. A `tf.function` of your own that has
@@ -54,10 +54,8 @@ def revert(model: M) -> M:
     owners = []
     for layer in keras_api.all_layers(model):
         owners += [layer, graph_api.inner_graph(layer)]
-        optimizer = loss_scaling.stepping_optimizer(layer)
-        while optimizer is not None:
-            owners.append(optimizer)
-            optimizer = getattr(optimizer, "inner_optimizer", None)
+        if (optimizer := loss_scaling.stepping_optimizer(layer)) is not None:
+            owners += optimizer_api.family(optimizer)
     changed = [ledger.undo(owner) for owner in owners if owner is not None]
     if any(changed):
         traces.forget(model)
@@ -95,8 +93,8 @@ def _convert_all(model: keras.Layer, depth: Depth) -> bool:
     """Returns whether anything changed."""
     changed = False
     for layer in keras_api.all_layers(model):
-        convolves = type(layer) in roles.CONVOLUTIONS and bool(BACKEND.convolutions)
-        if convolves or type(layer) is keras.layers.BatchNormalization:
+        produces = type(layer) in roles.PRODUCERS and bool(BACKEND.producers)
+        if produces or type(layer) is keras.layers.BatchNormalization:
             changed |= not unseen_obstacle(layer, type(layer), depth) and calls.install(layer)
         elif depth is Depth.GRAPHS and not isinstance(layer, keras.layers.BatchNormalization):
             changed |= _convert_container(layer)

@@ -8,8 +8,9 @@ import keras
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import plan, replay, roles, run
+from keras_fastnorm.fusion import plan, replay, roles
 from keras_fastnorm.fusion.patterns import Call
+from keras_fastnorm.fusion.run import Arguments
 from keras_fastnorm.ops.tensors import is_dense
 
 _Wrap = Callable[[Any], Any]
@@ -53,6 +54,7 @@ class _Pass:
                     self._call(call)
                 for key in step.expired:
                     self._values.pop(key, None)
+                    self._recipes.pop(key, None)
         finally:
             self._settle()
 
@@ -70,22 +72,32 @@ class _Pass:
         """Returns how many of the block's calls it has done."""
         block, values = step.block, self._values
         assert block is not None
-        x, residual = [
+        # A batch norm's second operand is its residual.
+        first, *others = step.calls[0].operands[: 2 if block.producer else 1]
+        x, residual, other = operands = [
             values[id(operand)] if isinstance(operand, keras.KerasTensor) else operand
-            for operand in (step.calls[0].operands[0], block.residual)
+            for operand in (first, block.residual, others[0] if others else None)
         ]
-        if not _is_plain(x) or (block.residual is not None and not _is_plain(residual)):
+        if not all(_is_plain(each) for each in operands if each is not None) or x is None:
             return 0
         training = block.norm and graph_api.training_for(block.norm.node, self._wrap)
         backlog = self._backlog if self._situation else None
         if backlog and block.norm and backlog.holds(block.norm.operation.moving_mean):
             backlog.settle()  # a shared norm
-        recipe = self._recipes.pop(id(step.calls[0].operands[0]), None)
-        given = run.Arguments(x, residual, training, None, True, self._one_batch, backlog, recipe)
-        y, ran, recipe = replay.block(block, given, step.fingerprint.memo, self._situation)
-        calls = step.calls if ran is block else ran.calls
+        recipe = self._recipes.get(id(first))
+        given = Arguments(
+            x, residual, training, None, True, self._one_batch, backlog, recipe, other
+        )
+        outcome = replay.block(block, given, step.fingerprint.memo, self._situation)
+        if outcome is None:
+            return 0
+        calls = step.calls if outcome.block is block else outcome.block.calls
         key = id(calls[-1].node.outputs[0])
-        values[key], self._recipes[key] = y, recipe
+        values[key] = outcome.y
+        if outcome.block.recompute:
+            self._recipes[key] = outcome.recipe
+        if outcome.passed is not None:
+            values[id(calls[0].node.outputs[0] if block.adds_first else first)] = outcome.passed
         return len(calls)
 
     def _settle(self) -> None:

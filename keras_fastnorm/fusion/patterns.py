@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fastnorm.changes.ledger import Choice
-from keras_fastnorm.fusion.roles import Kind, Role
+from keras_fastnorm.fusion.roles import PRODUCTS, Kind, Role
 from keras_fastnorm.ops.epilogue import LINEAR, Activation
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.ops.tensors import dtype_of, is_dense, static_shape
@@ -34,21 +34,34 @@ class Stop(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """Calls that run as one: activation(norm(producer(padding(x))) + residual), or a part of it."""
+    """Calls that run as one: activation(norm(producer(lead(x))) + residual), or a part of it."""
 
-    padding: Call | None = None
+    lead: Call | None = None  # zeros before a convolution or a pool, or an add before a sample norm
     producer: Call | None = None
-    norm: Call | None = None
+    norm: Call | None = None  # a batch norm
     followers: tuple[Call, ...] = ()  # the add and the activation, unless the norm has them in it
     residual: Any = None
     activation: Activation | None = None
-    # Whether the next layer may compute the output again from what the norm keeps.
-    recompute: bool = False
+    recompute: bool = False  # whether all that use the output may make it from its recipe
+    passes_on: bool = False  # whether the input's later uses may take it from this block
     stop: Stop | None = None
 
     @property
     def calls(self) -> list[Call]:
-        return [c for c in (self.padding, self.producer, self.norm, *self.followers) if c]
+        return [c for c in (self.lead, self.producer, self.norm, *self.followers) if c]
+
+    @property
+    def host(self) -> Call | None:
+        """The call in whose kernel the followers run."""
+        return self.norm or self.producer
+
+    @property
+    def adds_first(self) -> bool:
+        return self.lead is not None and self.lead.role.kind is Kind.ADD
+
+    def bare(self, stop: Stop | None = None) -> "Block":
+        """Without its followers."""
+        return Block(self.lead, self.producer, self.norm, passes_on=self.passes_on, stop=stop)
 
     def norm_choice(self, route: Route) -> Choice:
         parts = ("add",) * (self.residual is not None)
@@ -56,19 +69,59 @@ class Block:
             parts += (str(self.activation),)
         return Choice(route, parts, tuple(call.operation for call in self.followers), self.stop)
 
-    def producer_choice(self, route: Route, took_padding: bool) -> Choice:
-        if self.padding and took_padding:
-            return Choice(route, ("padding",), (self.padding.operation,))
-        return Choice(route)
+    def producer_choice(self, route: Route, has_kernel: bool) -> Choice:
+        if not has_kernel:
+            return Choice(route)
+        choice = Choice(route) if self.norm else self.norm_choice(route)
+        if self.lead is None:
+            return choice
+        parts = ("add before" if self.adds_first else "padding", *choice.fused_with)
+        return choice._replace(fused_with=parts, merged=(self.lead.operation, *choice.merged))
+
+
+_READING = (*PRODUCTS, Kind.POOL, Kind.MEAN, Kind.GATE)
+_NORMS = (Kind.NORM, Kind.SAMPLE_NORM)
 
 
 def begin(call: Call) -> Block | None:
     """The block that starts with a call, whoever watches that call."""
     if call.role.kind is Kind.PADDING:
-        return Block(padding=call)
-    if call.role.kind in (Kind.CONVOLUTION, Kind.DEPTHWISE):
+        return Block(lead=call)
+    if call.role.kind in (*_READING, Kind.SAMPLE_NORM):
         return Block(producer=call)
     return _with_norm(Block(), call) if call.role.kind is Kind.NORM else None
+
+
+def reads_recipes(block: Block) -> bool:
+    return block.producer is not None and block.producer.role.kind in _READING
+
+
+def gated(call: Call) -> Call:
+    """A product of two tensors, with x first and then its gate; or with an objection."""
+    for x, gate in (call.operands, call.operands[::-1]) if len(call.operands) == 2 else ():
+        if isinstance(x, keras.KerasTensor) and is_gate(gate, x):
+            return call._replace(operands=[x, gate])
+    return call._replace(objection="is not a gate of each image's channels")
+
+
+def is_gate(gate: Any, x: Any) -> bool:
+    shape = static_shape(x) or ()
+    if len(shape) < 3 or not hasattr(gate, "shape") or not is_dense(gate):
+        return False
+    ones = (1,) * (len(shape) - 2)
+    return static_shape(gate) in ((shape[0], shape[-1]), (shape[0], *ones, shape[-1]))
+
+
+def with_add_before(block: Block, call: Call) -> Block | None:
+    """A sample norm with the add that gives its input, which may have other uses."""
+    norm = block.producer
+    if not norm or norm.role.kind is not Kind.SAMPLE_NORM or call.role.kind is not Kind.ADD:
+        return None
+    if _follower_obstacle(norm, call) or len(call.operands) != 2:
+        return None
+    x, other = call.operands
+    fits = isinstance(x, keras.KerasTensor) and not misfit(call, x, other, norm.role.dtype)
+    return replace(block, lead=call) if fits else None
 
 
 def grow(block: Block, call: Call, index: int) -> Block:
@@ -93,45 +146,60 @@ def has_grown(block: Block, call: Call) -> bool:
 Pattern = Callable[[Block, Call, int], Block | str | None]
 
 
-def _depthwise_after_padding(block: Block, call: Call, index: int) -> Block | None:
-    if not block.padding or block.producer or call.role.kind is not Kind.DEPTHWISE or call.obstacle:
+def _window_after_padding(block: Block, call: Call, index: int) -> Block | None:
+    windowed = call.role.kind in (Kind.CONVOLUTION, Kind.POOL)
+    if not block.lead or block.producer or not windowed or call.obstacle:
         return None
-    casts_alike = call.role.casts and block.padding.role.casts
-    same = casts_alike and call.role.dtype == block.padding.role.dtype
+    casts_alike = call.role.casts and block.lead.role.casts
+    same = casts_alike and call.role.dtype == block.lead.role.dtype
     return replace(block, producer=call) if same else None
 
 
-def _norm_after_producer(block: Block, call: Call, index: int) -> Block | None:
-    fits = block.producer and not block.norm and call.role.kind is Kind.NORM and index == 0
+def _ends_on_a_product(block: Block) -> bool:
+    return bool(block.host and block.host.role.kind in PRODUCTS and not block.followers)
+
+
+def _norm_after_product(block: Block, call: Call, index: int) -> Block | None:
+    fits = _ends_on_a_product(block) and call.role.kind is Kind.NORM and index == 0
     return _with_norm(block, call) if fits and not call.obstacle else None
 
 
 def _add_after_norm(block: Block, call: Call, index: int) -> Block | str | None:
-    if not block.norm or block.activation or call.role.kind is not Kind.ADD:
+    norm = block.host
+    if (
+        not norm
+        or norm.role.kind not in _NORMS
+        or block.activation
+        or call.role.kind is not Kind.ADD
+    ):
         return None
-    if reason := _follower_obstacle(block.norm, call):
+    if reason := _follower_obstacle(norm, call):
         return reason
     if block.residual is not None:
         return "is a second add"
     if len(call.operands) != 2:
         return f"has {len(call.operands)} inputs"
     other = call.operands[1 - index]
-    reason = misfit(call, call.operands[index], other, block.norm.role.dtype)
+    reason = misfit(call, call.operands[index], other, norm.role.dtype)
     return reason or replace(block, followers=(call,), residual=other)
 
 
-def _activation_after_norm(block: Block, call: Call, index: int) -> Block | str | None:
-    if not block.norm or block.activation or call.role.kind is not Kind.ACTIVATION:
+def _activation_after(block: Block, call: Call, index: int) -> Block | str | None:
+    host = block.host
+    if not host or block.activation or call.role.kind is not Kind.ACTIVATION:
+        return None
+    linear = _ends_on_a_product(block) and host.role.activation == LINEAR
+    if not linear and host.role.kind not in _NORMS:
         return None
     longer = replace(block, followers=(*block.followers, call), activation=call.role.activation)
-    return _follower_obstacle(block.norm, call) or longer
+    return _follower_obstacle(host, call) or longer
 
 
 _PATTERNS: tuple[Pattern, ...] = (
-    _depthwise_after_padding,
-    _norm_after_producer,
+    _window_after_padding,
+    _norm_after_product,
     _add_after_norm,
-    _activation_after_norm,
+    _activation_after,
 )
 
 

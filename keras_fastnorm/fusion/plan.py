@@ -1,7 +1,7 @@
 """Turns a Functional graph into blocks, and the order in which they run.
 
 Only an output with a single use is merged, so nothing is computed twice, and whatever is used
-elsewhere keeps its value and its gradient.
+elsewhere keeps its value and its gradient. `sharing` then looks at those with several uses.
 """
 
 import collections
@@ -14,7 +14,7 @@ import keras
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import patterns
+from keras_fastnorm.fusion import patterns, sharing
 from keras_fastnorm.fusion.fingerprint import Fingerprint
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
 from keras_fastnorm.fusion.roles import READERS, Kind, role_of
@@ -67,7 +67,8 @@ def call_of(node: Any, operation: Any) -> Call:
         objection = "is given a mask"
     elif graph_api.is_given_training(node) and role.kind is not Kind.NORM:
         objection = "is given `training`"
-    return Call(operation, role, graph_api.operands(node), node, objection)
+    call = Call(operation, role, graph_api.operands(node), node, objection)
+    return patterns.gated(call) if role.kind is Kind.GATE and not objection else call
 
 
 def _make(calls: Sequence[Call], outputs: Sequence[Any]) -> list[Step]:
@@ -85,21 +86,20 @@ def _make(calls: Sequence[Call], outputs: Sequence[Any]) -> list[Step]:
             blocks[id(call.node.outputs[0])] = block
     blocks = {key: block for key, block in blocks.items() if block.producer or block.norm}
 
-    convolved = {id(b.calls[0].operands[0]) for b in blocks.values() if b.producer}
-    placed = {id(call): (index, [call], None) for index, call in enumerate(calls)}
-    work: list[tuple[int, list[Call], Block | None]] = []
+    placed = {id(call): (index, call) for index, call in enumerate(calls)}
+    work: list[tuple[int, Call | Block]] = []
     for key, block in blocks.items():
-        if len(users[key]) > 1:
-            block = _noting_other_uses(block, key, users[key])
-        elif key in convolved and block.norm and block.residual is None:
-            # With a residual, the norm keeps its output, or the residual, in any case.
-            block = replace(block, recompute=True)
         for call in block.calls:
             del placed[id(call)]
-        work.append((order.place(block), block.calls, block))
-    work = sorted([*work, *placed.values()], key=lambda entry: entry[0])
+        if len(users[key]) > 1:
+            block = _noting_other_uses(block, key, users[key])
+        work.append((order.place(block), block))
+    ordered = [entry for _, entry in sorted([*work, *placed.values()], key=lambda x: x[0])]
 
-    steps = [Step(own, block, [], _fingerprint(own)) for _, own, block in work]
+    steps = []
+    for entry in sharing.arrange(ordered, outputs):
+        own, block = (entry.calls, entry) if isinstance(entry, Block) else ([entry], None)
+        steps.append(Step(own, block, [], _fingerprint(own)))
     last_use = {id(x): step for step in steps for c in step.calls for x in c.node.input_tensors}
     for key, step in last_use.items():
         if None not in users[key]:
@@ -164,8 +164,9 @@ def _take_into_a_block(
 def _noting_other_uses(block: Block, key: int, users: Sequence[Call | None]) -> Block:
     for user in filter(None, users):
         for index, operand in enumerate(user.operands):
-            if block.norm and id(operand) == key:  # noqa: SIM102
-                if patterns.has_grown(patterns.grow(block, user, index), user):
+            if not block.stop and id(operand) == key:
+                grown = patterns.grow(block, user, index)
+                if grown.followers and patterns.has_grown(grown, user):
                     stop = Stop(user.operation, "has an input that is used elsewhere")
                     return replace(block, stop=stop)
     return block

@@ -15,12 +15,21 @@ def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
     activations = layers.ReLU(), layers.ReLU(1.0), layers.LeakyReLU(), layers.Activation("silu")
     for activation in (*activations, layers.Activation("hard_silu")):
         x = activation(layers.Add()([layers.BatchNormalization(-1, 0.5, 0.1)(x), image]))
-    model = keras.Model(image, layers.Conv2D(16, 3, 2, "same", kernel_initializer="zeros")(x))
+    zeros, same = {"kernel_initializer": "zeros"}, {"padding": "same"}
+    x = layers.Multiply()([x, layers.GlobalAveragePooling2D()(x)])
+    x = layers.Conv2DTranspose(16, 3, 2, **same, **zeros)(layers.GroupNormalization(4)(x))
+    x = layers.Dense(16, "gelu", **zeros)(layers.LayerNormalization()(x))
+    x = layers.EinsumDense("abcd,de->abce", (8, 8, 16), **zeros)(layers.RMSNormalization()(x))
+    x = layers.AveragePooling2D(3, 1, **same)(layers.MaxPooling2D(3, 2, **same)(x))
+    separable = {"depthwise_initializer": "zeros", "pointwise_initializer": "zeros"}
+    x = layers.Reshape((16, 16))(layers.SeparableConv2D(16, 3, **same, **separable)(x))
+    x = layers.Reshape((4, 4, 16))(layers.Conv1D(16, 2, padding="causal", **zeros)(x))
+    model = keras.Model(image, layers.Conv2D(16, 3, 2, **same, **zeros)(x))
     for index, weight in enumerate(model.trainable_weights):
-        weight.assign(_waves(weight.shape, index) / (1 if len(weight.shape) == 1 else 4))
+        weight.assign(_waves(weight.shape, index) / (1 if len(weight.shape) == 1 else 8))
     prepare(model)
     eager = keras.backend.backend() != "jax"  # whichever starts sooner
-    model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=eager)
+    model.compile(keras.optimizers.SGD(0.01), "mse", run_eagerly=eager)
     batch = _waves((2, 4, 4, 16), 0.5)
     model.train_on_batch(batch, np.ones((2, 2, 2, 16), "float32"))
     return [*model.weights, model.predict_on_batch(batch)]

@@ -16,7 +16,6 @@ from keras_fastnorm.fusion import run
 from keras_fastnorm.fusion.patterns import Block
 from keras_fastnorm.fusion.run import Arguments, Outcome, Ran
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.norm import Norm
 
@@ -26,9 +25,8 @@ _MOST_KEPT = 8  # for one block: training and inference, on a few shapes
 class _Replay(NamedTuple):
     """Its specs hold variables, but no tensors."""
 
-    conv: Ran | None  # None also where the producer must go the long way
+    producer: Ran | None  # None also where it must go the long way
     norm: Ran | None
-    has_bias: bool  # whether the norm takes the producer's
 
 
 def situation() -> Hashable:
@@ -39,12 +37,12 @@ def situation() -> Hashable:
     return None if own is None else (own, kernels.forced())
 
 
-def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -> Outcome:
+def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -> Outcome | None:
     """As `run.block`. `memo` must last only as long as the block's layers stay as they are."""
     if now is None or BACKEND.eager is None:
         return run.block(block, given)
     signature = BACKEND.eager.signature
-    key = now, bool(given.training), signature(given.x), signature(given.residual)
+    key = now, bool(given.training), *map(signature, (given.x, given.residual, given.other))
     if (known := memo.get(key)) is not None:
         try:
             return _again(block, known, given)
@@ -52,7 +50,7 @@ def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -
             pass
     trail: list[Ran] = []
     outcome = run.block(block, given._replace(trail=trail))
-    if outcome.block is block and (found := _replay_of(block, trail, given)):
+    if outcome and outcome.block is block and (found := _replay_of(block, trail, given)):
         if len(memo) >= _MOST_KEPT:
             memo.clear()
         memo[key] = found
@@ -61,21 +59,26 @@ def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -
 
 def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | None:
     """None if the norm's operands had to be cast or moved."""
-    conv, norm = trail[0] if block.producer else None, trail[-1] if block.norm else None
+    first, norm = trail[0] if block.producer else None, trail[-1] if block.norm else None
     if norm:
         spec, producer = norm.spec, block.producer and block.producer.operation
         if spec.epilogue.residual is not given.residual or spec.renorm is not None:
             return None
         if not (_feeds(producer, spec, given) if producer else spec.x is given.x):
             return None
-        empty = replace(spec, x=None, bias=None, backlog=None)
+        empty = replace(spec, x=None, bias=None, backlog=None, moments=None)
         empty.epilogue = spec.epilogue._replace(residual=None)
         norm = norm._replace(spec=empty)
-    if conv and conv.kernel and conv.spec.x is given.x and _is_stored(conv.spec):
-        conv = conv._replace(spec=replace(conv.spec, x=None, recipe=None))
-    else:
-        conv = None
-    return _Replay(conv, norm, bool(norm) and trail[-1].spec.bias is not None)
+    if first and first.kernel and first.spec.x is given.x and _is_stored(first.spec):
+        return _Replay(
+            first._replace(spec=replace(first.spec, **_fed(block, Arguments(None)))), norm
+        )
+    return _Replay(None, norm)
+
+
+def _fed(block: Block, given: Arguments) -> dict[str, Any]:
+    residual = None if block.norm else given.residual
+    return {"x": given.x, "other": given.other, "residual": residual, "recipe": given.recipe}
 
 
 def _feeds(producer: Any, norm: Norm, given: Arguments) -> bool:
@@ -85,26 +88,24 @@ def _feeds(producer: Any, norm: Norm, given: Arguments) -> bool:
     return known and same
 
 
-def _is_stored(conv: Conv) -> bool:
+def _is_stored(spec: Any) -> bool:
     """Not so a kernel with LoRA, which is computed in each call."""
-    return isinstance(conv.kernel, keras.Variable)
+    return not hasattr(spec, "kernel") or isinstance(spec.kernel, keras.Variable)
 
 
-def _again(block: Block, known: _Replay, given: Arguments) -> Outcome:
-    x, bias, recipe = given.x, None, None
-    if block.producer and known.conv:
-        layer, (kernel, spec, choice) = block.producer.operation, known.conv
-        x = kernel.forward(Conv(**{**spec.__dict__, "x": x, "recipe": given.recipe}))
-        x = x if layer.activation is None else layer.activation(x)
-        if known.has_bias:
-            (bias,) = keras_api.values_of([layer.bias])
-        ledger.note_choice(layer, choice)
+def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
+    made: Outcome | None = Outcome(given.x, block)
+    if block.producer and known.producer:
+        kernel, spec, choice = known.producer
+        made = run.finished(block, kernel, type(spec)(**{**spec.__dict__, **_fed(block, given)}))
+        ledger.note_choice(block.producer.operation, choice)
     elif block.producer:
-        x, bias = run.convolve(block, given)
-    if block.norm and known.norm:
-        kernel, spec, choice = known.norm
-        epilogue = Epilogue(given.residual, spec.epilogue.activation)
-        fresh = {"x": x, "bias": bias, "epilogue": epilogue, "backlog": given.backlog}
-        x, _, recipe = kernel.forward(Norm(**{**spec.__dict__, **fresh}))
-        ledger.note_choice(block.norm.operation, choice)
-    return Outcome(x, block, recipe if block.recompute else None)
+        made = run.produce(block, given)
+    if made is None or block.norm is None or known.norm is None:
+        return made
+    kernel, spec, choice = known.norm
+    fresh = {"x": made.y, "bias": made.bias, "moments": made.moments, "backlog": given.backlog}
+    fresh["epilogue"] = Epilogue(given.residual, spec.epilogue.activation)
+    y, _, recipe = kernel.forward(Norm(**{**spec.__dict__, **fresh}))
+    ledger.note_choice(block.norm.operation, choice)
+    return Outcome(y, block, recipe, made.passed)

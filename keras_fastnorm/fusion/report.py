@@ -10,9 +10,10 @@ from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger, precision, traces
 from keras_fastnorm.changes.ledger import Choice
 from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
-from keras_fastnorm.fusion import patterns, plan, roles, specs
+from keras_fastnorm.fusion import patterns, plan, producers, roles, specs
 from keras_fastnorm.fusion.convert import Depth, check_model, trusted_depth, unseen_obstacle
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
+from keras_fastnorm.fusion.roles import Kind
 from keras_fastnorm.fusion.summary import Finding, Report
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.ops.conv import SMALL_MAP
@@ -20,9 +21,6 @@ from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.kernels import Context, Route
 
 _NO_GRAPH = "in a subclassed call, only add and activation layers merge, and only when traced"
-_ADVICE = {
-    keras.layers.SeparableConv2D: "a DepthwiseConv2D and a 1x1 Conv2D do the same, and have kernels"
-}
 
 
 def report(model: keras.Layer) -> Report:
@@ -74,19 +72,21 @@ def _training_context(compiled: bool, remark: str = "") -> Context:
 
 
 def _planned_blocks(layers: list[keras.Layer]) -> dict[keras.Layer, list[Block]]:
-    """For each norm and convolution that a converted graph calls, the blocks that it runs in."""
+    """For each norm and producer that a converted graph calls, the blocks that it runs in."""
     found = collections.defaultdict(list)
     graphs = filter(None, map(graph_api.inner_graph, layers))
     for graph in (graph for graph in graphs if ledger.is_changed(graph, graph_api.RUN)):
         for step in plan.plan_of(graph):
-            if block := step.block or patterns.begin(step.calls[0]):
+            alone = None if step.calls[0].role.kind is Kind.GATE else patterns.begin(step.calls[0])
+            if block := step.block or alone:
                 for call in filter(None, (block.producer, block.norm)):
                     found[call.operation].append(block)
     return {layer: found[layer] for layer in layers if layer in found}
 
 
 def _choice(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
-    if (reason := _why_left_alone(layer)) is not None:
+    is_gate = type(layer) is keras.layers.Multiply and blocks
+    if not is_gate and (reason := _why_left_alone(layer)) is not None:
         return Choice(Route("stock", reason))
     choice = ledger.last_choice(layer)
     if choice is None and (ledger.is_foreign(layer, "call") or roles.alteration(layer)):
@@ -101,16 +101,16 @@ def _choice(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
 
 def _why_left_alone(layer: keras.Layer) -> str | None:
     """None for a layer that we run. Empty for a type that we have nothing for."""
-    kind, ours = type(layer), (BatchNormalization, *roles.CONVOLUTIONS)
+    kind, ours = type(layer), (BatchNormalization, *roles.PRODUCERS)
     if kind.call is FusedBatchNormalization.call:
         return unseen_obstacle(layer, BatchNormalization, trusted_depth()) or None
     if kind in ours and roles.is_converted(layer):
         return None
     if not isinstance(layer, ours):
-        return _ADVICE.get(kind, "") if BACKEND.context([None], True).on_cpu else ""
+        return ""
     if kind not in ours:
         return f"a subclass ({kind.__name__})"
-    if kind in roles.CONVOLUTIONS and not BACKEND.convolutions:
+    if kind in roles.PRODUCERS and not BACKEND.producers:
         return f"our kernels for it don't run on the {keras.backend.backend()} backend"
     if "call" in vars(layer):
         return "its `call` has been replaced"
@@ -145,7 +145,5 @@ def _predict(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
         context = _training_context(compiled, ": the persistent mode has no effect")
         norm = specs.norm_of(layer, x, True, None, Epilogue())
         return block.norm_choice(specs.choose_norm(norm, context)[1])
-    kernel, _, route = specs.choose_conv(block, x, None, _training_context(compiled))
-    if kernel is None and not route.reason:
-        route = route.noting("our kernels for it run on CPUs")
+    kernel, _, route = producers.choose(block, x, _training_context(compiled))
     return block.producer_choice(route, kernel is not None)

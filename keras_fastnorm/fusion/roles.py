@@ -23,7 +23,11 @@ class Kind(enum.Enum):
     INERT = enum.auto()  # it neither looks at another layer nor changes one
     PADDING = enum.auto()
     CONVOLUTION = enum.auto()
-    DEPTHWISE = enum.auto()
+    PRODUCT = enum.auto()  # a dense layer or a transposed convolution, which takes no padding
+    POOL = enum.auto()
+    MEAN = enum.auto()
+    GATE = enum.auto()
+    SAMPLE_NORM = enum.auto()
     NORM = enum.auto()
     ADD = enum.auto()
     ACTIVATION = enum.auto()
@@ -31,16 +35,37 @@ class Kind(enum.Enum):
 
 class Role(NamedTuple):
     kind: Kind
-    activation: Activation | None = None  # what it is, or what a norm has built in
+    activation: Activation | None = None  # what it is, or what a layer has built in
     obstacle: str = ""  # why it must be called as it is; reads on from its name
     dtype: str | None = None  # what a layer computes in; an op follows its inputs
     casts: bool = False  # whether it casts its inputs to that
 
 
 FOLLOWERS = (layers.Add, layers.Activation, layers.ReLU, layers.LeakyReLU)
-CONVOLUTIONS = {layers.Conv2D: Kind.CONVOLUTION, layers.DepthwiseConv2D: Kind.DEPTHWISE}
+DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+
+
+def _of_each_rank(name: str) -> list[type]:
+    return [getattr(layers, name.format(rank)) for rank in (1, 2, 3)]
+
+
+# The layers with no state whose `call` we replace.
+PRODUCERS: dict[type, Kind] = {
+    **dict.fromkeys((*_of_each_rank("Conv{}D"), *DEPTHWISE, *SEPARABLE), Kind.CONVOLUTION),
+    **dict.fromkeys(
+        (*_of_each_rank("Conv{}DTranspose"), layers.Dense, layers.EinsumDense), Kind.PRODUCT
+    ),
+    **dict.fromkeys(_of_each_rank("MaxPooling{}D") + _of_each_rank("AveragePooling{}D"), Kind.POOL),
+    **dict.fromkeys(_of_each_rank("GlobalAveragePooling{}D"), Kind.MEAN),
+    **dict.fromkeys(
+        (layers.LayerNormalization, layers.GroupNormalization, layers.RMSNormalization),
+        Kind.SAMPLE_NORM,
+    ),
+}
+PRODUCTS = (Kind.CONVOLUTION, Kind.PRODUCT)
 _NO_ROLE = Role(Kind.OTHER)
-_INERT = (Kind.INERT, Kind.PADDING, Kind.ADD, Kind.ACTIVATION)
+_INERT = (Kind.INERT, Kind.PADDING, Kind.ADD, Kind.ACTIVATION, Kind.POOL, Kind.MEAN, Kind.GATE)
 
 
 def role_of(operation: Any) -> Role:
@@ -117,21 +142,30 @@ def _leaky(relu: Any) -> Role:
     return _activation(Activation("leaky_relu", float(relu.negative_slope)))
 
 
-def _convolution(layer: keras.Layer) -> Role:
-    if not is_converted(layer):
-        return _NO_ROLE
-    inner = "has a layer as its activation" if isinstance(layer.activation, keras.Layer) else ""
-    return Role(CONVOLUTIONS[type(layer)], obstacle=inner)
+def _producer(layer: keras.Layer) -> Role:
+    kind = PRODUCERS[type(layer)]
+    if not is_converted(layer) or kind not in PRODUCTS:
+        return Role(kind) if is_converted(layer) else _NO_ROLE
+    if isinstance(layer.activation, keras.Layer):
+        return Role(kind, obstacle="has a layer as its activation")
+    return Role(kind, own_activation(layer))
 
 
-def _padding(layer: layers.ZeroPadding2D) -> Role:
+def own_activation(layer: keras.Layer) -> Activation | None:
+    """Of a convolution or a dense layer. None if it has no kernel."""
+    return epilogue.LINEAR if layer.activation is None else epilogue.from_function(layer.activation)
+
+
+def _padding(layer: keras.Layer) -> Role:
     return Role(Kind.PADDING) if layer.data_format == "channels_last" else _NO_ROLE
 
 
 # By exact class. `layers.py` adds its own.
 READERS: dict[type, Callable[[Any], Role]] = {
-    layers.ZeroPadding2D: _padding,
-    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    **dict.fromkeys(_of_each_rank("ZeroPadding{}D"), _padding),
+    **dict.fromkeys(PRODUCERS, _producer),
+    layers.Multiply: lambda _: Role(Kind.GATE),
+    graph_api.GeluOp: lambda op: _activation(epilogue.gelu(op.approximate)),
     layers.BatchNormalization: lambda norm: Role(Kind.NORM) if is_converted(norm) else _NO_ROLE,
     **dict.fromkeys((layers.Add, graph_api.AddOp), lambda _: Role(Kind.ADD)),
     **dict.fromkeys((layers.ReLU, graph_api.GeneralReluOp), _general_relu),

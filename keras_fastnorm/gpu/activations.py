@@ -6,10 +6,25 @@
 import triton
 import triton.language as tl
 
+_ROOT = tl.constexpr(1.5957691216057308)  # of 8 / pi
+_CUBIC = tl.constexpr(0.044715)
+
 
 @triton.jit
 def _clamped(z: tl.tensor, cap: tl.tensor) -> tl.tensor:
     return tl.where(z < 0, 0.0, tl.where(z > cap, cap, z))
+
+
+@triton.jit
+def _below(z: tl.tensor) -> tl.tensor:
+    """The normal distribution function."""
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@triton.jit
+def _near_below(z: tl.tensor) -> tl.tensor:
+    """Its approximation by tanh, as a sigmoid."""
+    return 1 / (1 + tl.exp(-_ROOT * z * (1 + _CUBIC * z * z)))
 
 
 @triton.jit
@@ -24,6 +39,10 @@ def value(z: tl.tensor, p: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         z = z / (1 + tl.exp(-z))
     elif NAME == "hard_silu":
         z = z * (_clamped(z + 3, 6.0) * (1 / 6))
+    elif NAME == "gelu":
+        z = z * _below(z)
+    elif NAME == "approximate_gelu":
+        z = z * _near_below(z)
     else:
         tl.static_assert(NAME == "linear")
     return z
@@ -43,6 +62,11 @@ def backward(dy: tl.tensor, z: tl.tensor, p: tl.tensor, NAME: tl.constexpr) -> t
         dy = dy * sigmoid * (1 + z * (1 - sigmoid))
     elif NAME == "hard_silu":
         dy = tl.where(z <= -3, 0.0, tl.where(z >= 3, dy, dy * (z * (1 / 3) + 0.5)))
+    elif NAME == "gelu":
+        dy = dy * (_below(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
+    elif NAME == "approximate_gelu":
+        share = _near_below(z)
+        dy = dy * share * (1 + z * (1 - share) * _ROOT * (1 + 3 * _CUBIC * z * z))
     else:
         tl.static_assert(NAME == "linear")
     return dy

@@ -38,7 +38,7 @@ def _share(
 
 
 @triton.jit
-def _tile(
+def tile(
     start: tl.tensor, stop: tl.tensor, c: tl.tensor, channels: tl.tensor, HEIGHT: tl.constexpr
 ) -> tuple:
     """A tile's offsets, and which of them exist."""
@@ -47,7 +47,7 @@ def _tile(
 
 
 @triton.jit
-def _read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def read(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask, 0.0).to(tl.float32)
 
 
@@ -58,7 +58,7 @@ def _vector(
     if pointer is None:
         values = tl.full(c.shape, DEFAULT, tl.float32)
     else:
-        values = _read(pointer + c, c < channels)
+        values = read(pointer + c, c < channels)
     return values
 
 
@@ -90,13 +90,13 @@ def moments(
     """Sums about the mean of the chunk's first tile, which keeps them from cancelling."""
     channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
     count = (stop - start).to(tl.float32)
-    at, there = _tile(start, stop, c, channels, HEIGHT)
-    shift = tl.sum(_read(x + at, there), 0) / tl.minimum(count, HEIGHT)
+    at, there = tile(start, stop, c, channels, HEIGHT)
+    shift = tl.sum(read(x + at, there), 0) / tl.minimum(count, HEIGHT)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     squares = tl.zeros((HEIGHT, WIDTH), tl.float32)
     while start < stop:
-        at, there = _tile(start, stop, c, channels, HEIGHT)
-        shifted = tl.where(there, _read(x + at, there) - shift[None, :], 0.0)
+        at, there = tile(start, stop, c, channels, HEIGHT)
+        shifted = tl.where(there, read(x + at, there) - shift[None, :], 0.0)
         total += shifted
         squares += shifted * shifted
         start += HEIGHT
@@ -123,12 +123,12 @@ def _merged_moments(
     count = tl.maximum(tl.minimum(rows - chunk * span, span), 0)
     weight = tl.div_rn(count.to(tl.float32), rows.to(tl.float32))
     at, there = parts + chunk * 3 * channels + c[None, :], (count > 0) & (c < channels)[None, :]
-    shifts = _read(at, there)
+    shifts = read(at, there)
     center = tl.sum(shifts * weight, 0)
-    means = tl.where(there, shifts - center[None, :], 0.0) + _read(at + channels, there)
+    means = tl.where(there, shifts - center[None, :], 0.0) + read(at + channels, there)
     drift = tl.sum(means * weight, 0)
     apart = means - drift[None, :]
-    return center, drift, tl.sum((_read(at + 2 * channels, there) + apart * apart) * weight, 0)
+    return center, drift, tl.sum((read(at + 2 * channels, there) + apart * apart) * weight, 0)
 
 
 @_kernel
@@ -164,14 +164,14 @@ def forward(
     channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
     writes = c < tl.where(chunk == 0, channels, 0)
     if parts is None:
-        center = _read(moving_mean + c, c < channels)
+        center = read(moving_mean + c, c < channels)
         drift = -_vector(bias, c, channels, 0.0)
-        variance = _read(moving_variance + c, c < channels)
+        variance = read(moving_variance + c, c < channels)
     else:
         center, drift, variance = _merged_moments(parts, rows, span, c, channels, HEIGHT)
         mean = center + drift + _vector(bias, c, channels, 0.0)
         finite = tl.abs(mean) + variance < float("inf")
-        old_mean, old_variance = _read(moving_mean + c, writes), _read(moving_variance + c, writes)
+        old_mean, old_variance = read(moving_mean + c, writes), read(moving_variance + c, writes)
         tl.debug_barrier()  # several threads read each value that one then overwrites
         tl.store(new_mean + c, tl.where(finite, old_mean * keep + mean * rate, old_mean), writes)
         moved = old_variance * keep + variance * rate
@@ -183,10 +183,10 @@ def forward(
 
     scale, offset = _affine(gamma, beta, drift, inverse, c, channels)
     while start < stop:
-        at, there = _tile(start, stop, c, channels, HEIGHT)
-        z = tl.fma(_read(x + at, there) - center[None, :], scale, offset)
+        at, there = tile(start, stop, c, channels, HEIGHT)
+        z = tl.fma(read(x + at, there) - center[None, :], scale, offset)
         if residual is not None:
-            z += _read(residual + at, there)
+            z += read(residual + at, there)
         tl.store(y + at, activations.value(z, parameter, ACTIVATION), there)
         start += HEIGHT
 
@@ -194,7 +194,7 @@ def forward(
 @triton.jit
 def _saved(statistics: tl.tensor, c: tl.tensor, channels: tl.tensor) -> tuple:
     at, there = statistics + c, c < channels
-    return _read(at, there), _read(at + channels, there), _read(at + 2 * channels, there)
+    return read(at, there), read(at + channels, there), read(at + 2 * channels, there)
 
 
 @_kernel
@@ -229,12 +229,12 @@ def gradient_sums(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     products = tl.zeros((HEIGHT, WIDTH), tl.float32)
     while start < stop:
-        at, there = _tile(start, stop, c, channels, HEIGHT)
-        centered = tl.where(there, _read(x + at, there) - center[None, :], 0.0)
-        z = tl.fma(centered, scale, offset) if y is None else _read(y + at, there)
+        at, there = tile(start, stop, c, channels, HEIGHT)
+        centered = tl.where(there, read(x + at, there) - center[None, :], 0.0)
+        z = tl.fma(centered, scale, offset) if y is None else read(y + at, there)
         if residual is not None:
-            z += _read(residual + at, there)
-        g = activations.backward(_read(dy + at, there), z, parameter, ACTIVATION)
+            z += read(residual + at, there)
+        g = activations.backward(read(dy + at, there), z, parameter, ACTIVATION)
         if dz is not None:
             tl.store(dz + at, g, there)
         if dx is not None:
@@ -275,8 +275,8 @@ def gradients(
     each = tl.arange(0, HEIGHT)[:, None].to(tl.int64)
     at = each * 2 * channels + c[None, :]
     there = (each * span < rows) & (c < channels)[None, :]
-    dbeta = tl.sum(_read(parts + at, there), 0)
-    dgamma = (tl.sum(_read(parts + at + channels, there), 0) - drift * dbeta) * inverse
+    dbeta = tl.sum(read(parts + at, there), 0)
+    dgamma = (tl.sum(read(parts + at + channels, there), 0) - drift * dbeta) * inverse
     writes = c < tl.where(chunk == 0, channels, 0)
     tl.store(dweights + c, dgamma, writes)
     tl.store(dweights + channels + c, dbeta, writes)
@@ -289,9 +289,9 @@ def gradients(
         slope = tl.div_rn(dgamma * inverse, rows.to(tl.float32))
         level = tl.div_rn(dbeta, rows.to(tl.float32)) - drift * slope
         while start < stop:
-            at, there = _tile(start, stop, c, channels, HEIGHT)
-            centered = _read(x + at, there) - center[None, :]
+            at, there = tile(start, stop, c, channels, HEIGHT)
+            centered = read(x + at, there) - center[None, :]
             z = tl.fma(centered, scale, offset)
-            g = activations.backward(_read(dy + at, there), z, parameter, ACTIVATION)
+            g = activations.backward(read(dy + at, there), z, parameter, ACTIVATION)
             tl.store(dx + at, (g - level[None, :] - centered * slope[None, :]) * scale, there)
             start += HEIGHT

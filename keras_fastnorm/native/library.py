@@ -30,7 +30,7 @@ class _Request(ctypes.Structure):
         *(("inputs", ctypes.POINTER(_Tensor)), ("input_count", ctypes.c_int64)),
         *(("outputs", ctypes.POINTER(_Tensor)), ("output_count", ctypes.c_int64)),
         *(("numbers", ctypes.POINTER(ctypes.c_double)), ("number_count", ctypes.c_int64)),
-        ("text", ctypes.c_char_p),
+        *(("text", ctypes.c_char_p), ("absent", ctypes.c_uint32)),
     )
 
 
@@ -81,10 +81,11 @@ class Library:
         outputs: Sequence[Buffer],
         numbers: Sequence[float],
         text: str,
+        absent: int = 0,
     ) -> None:
         values, error = (ctypes.c_double * len(numbers))(*numbers), ctypes.create_string_buffer(512)
         lists = (*_tensors(inputs), *_tensors(outputs), values, len(values))
-        request = _Request(name.encode(), *lists, text.encode())
+        request = _Request(name.encode(), *lists, text.encode(), absent)
         if status := self.c.fastnorm_call(ctypes.byref(request), error):
             raise _ERRORS.get(status, RuntimeError)(error.value.decode())
 
@@ -125,7 +126,7 @@ def _try_to_open() -> Library | str:
         c = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the compiled library did not load ({error})"
-    if not hasattr(c, "fastnorm_call"):
+    if not hasattr(c, "fastnorm_pool_forward"):
         return "the compiled library is of an older release"
     c.fastnorm_isa.restype = c.fastnorm_supported_isa.restype = ctypes.c_char_p
     c.fastnorm_select_isa.restype = ctypes.c_bool

@@ -3,115 +3,175 @@
 csrc/core/by_name.cc reads them.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from keras_fastnorm.ops.conv import Conv, Window
-from keras_fastnorm.ops.epilogue import LINEAR, RELU, Activation
-from keras_fastnorm.ops.tensors import dtype_of
+from keras_fastnorm.ops.recipe import TENSORS, Recipe, Steps
 
 
 class Output(NamedTuple):
-    shape: tuple[int, ...]
-    is_float32: bool = False  # else it has the first input's dtype
+    shape: tuple[Any, ...]
+    dtype: str | None = None  # else it has the first input's
 
 
 class Request(NamedTuple):
-    op: Any  # has `numbers` and `text`
+    op: Any  # is hashable, and has `numbers` and `text`
     name: str
-    inputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # None for one that is left out
     outputs: tuple[Output, ...]
+    steps: Steps | None = None  # if set, the first inputs are the tensors of a recipe
     overwrites: tuple[tuple[int, int], ...] = ()  # an input, and the output that may take its place
 
+    @property
+    def tensors(self) -> list[Any]:
+        return [x for x in self.inputs if x is not None]
 
-@dataclass(frozen=True)
-class Normalization:
-    """Its `vectors` are mean, variance, gamma and beta, in float32."""
-
-    axis: int
-    epsilon: float
-    activation: Activation
-    batch_statistics: bool  # whether the gradient is to cover the mean's and variance's too
+    @property
+    def absent(self) -> int:
+        return sum(1 << index for index, x in enumerate(self.inputs) if x is None)
 
     @property
     def numbers(self) -> tuple[float, ...]:
-        flags = self.batch_statistics, self.keeps_output
-        return self.axis, self.epsilon, self.activation.parameter, *flags
+        own: tuple[float, ...] = self.op.numbers
+        return (self.steps.epsilon, self.steps.activation.parameter, *own) if self.steps else own
 
     @property
     def text(self) -> str:
-        return self.activation.name
+        own: str = self.op.text
+        return f"{self.steps.activation.name} {own}" if self.steps else own
 
     @property
-    def keeps_output(self) -> bool:
-        """In place of a residual: ReLU's output gives its slope, and the next layer keeps that."""
-        return self.activation == RELU
-
-    def kept(self, y: Any, *residual: Any) -> tuple[Any, ...]:
-        """What `backward` needs besides x and the vectors."""
-        if not residual or self.activation == LINEAR:
-            return ()
-        return (y,) if self.keeps_output else residual
-
-    def moments(self, x: Any) -> Request:
-        return Request(self, "moments", (x,), (Output((x.shape[self.axis],), True),) * 2)
-
-    def forward(self, x: Any, vectors: Any, *residual: Any) -> Request:
-        return Request(self, "norm", (x, *vectors, *residual), (Output(tuple(x.shape)),))
-
-    def backward(self, x: Any, vectors: Any, dy: Any, *kept: Any) -> Request:
-        """Gives dx, dgamma and dbeta; and with `kept`, the residual's gradient, else that is dy."""
-        whole, vector = Output(tuple(x.shape)), Output((x.shape[self.axis],), True)
-        outputs = (whole, vector, vector, *[whole] * len(kept))
-        # With no activation, dy may be a residual's gradient too.
-        overwrites = () if self.activation == LINEAR else ((5, 3 if kept else 0),)
-        return Request(self, "norm_backward", (x, *vectors, dy, *kept), outputs, overwrites)
-
-
-@dataclass(frozen=True)
-class Convolution:
-    """A depthwise one takes no bias."""
-
-    rows: Window
-    columns: Window
-    depthwise: bool
-    text = ""
+    def recipe(self) -> Recipe:
+        assert self.steps is not None
+        return Recipe(self.steps, *self.inputs[:TENSORS])
 
     @property
-    def numbers(self) -> tuple[float, ...]:
-        return *self.rows, *self.columns, self.depthwise
+    def operands(self) -> tuple[Any, ...]:
+        """The inputs, with a recipe's x in that recipe's place."""
+        return (self.inputs[0], *self.inputs[TENSORS:]) if self.steps else self.inputs
 
-    def forward(self, x: Any, weights: Any, *bias: Any) -> Request:
-        filters = weights.shape[-2 if self.depthwise else -1]
-        y = Output((x.shape[0], self.rows.outputs, self.columns.outputs, filters))
-        return Request(self, "conv", (x, weights, *bias), (y,))
+    def through(self, recipe: Recipe | None) -> "Request":
+        """With x made on the way, if its kernel can do that."""
+        if recipe is None or self.steps is None:
+            return self
+        return self._replace(inputs=(*recipe.tensors, *self.inputs[TENSORS:]), steps=recipe.steps)
 
-    def input_gradient(self, dy: Any, weights: Any) -> Request:
-        dx = Output((dy.shape[0], self.rows.inputs, self.columns.inputs, weights.shape[-2]))
-        return Request(self, "conv_input_gradient", (dy, weights), (dx,))
+    def bare(self) -> "Request":
+        """Hashable, with no tensors."""
+        return self._replace(inputs=marks(self.inputs))
 
-    def weight_gradient(self, x: Any, dy: Any) -> Request:
-        """Gives that of the weights, and unless it is depthwise that of a bias."""
-        filters = 1 if self.depthwise else dy.shape[-1]
-        weights = Output((self.rows.kernel, self.columns.kernel, x.shape[-1], filters))
-        bias = () if self.depthwise else (Output((filters,)),)
-        return Request(self, "conv_weight_gradient", (x, dy), (weights, *bias))
+    def with_tensors(self, tensors: Sequence[Any]) -> "Request":
+        return self._replace(inputs=filled(self.inputs, tensors))
 
 
-def conv_obstacle(conv: Conv, isa: str, rival: str = "") -> str:
-    """`rival` names a framework whose own convolutions are oneDNN's."""
-    if (dtype := dtype_of(conv.x)) != "float32":
-        return f"no kernel for {dtype}"
-    return "" if conv.depthwise else dense_obstacle(conv, isa, rival)
+def marks(items: Sequence[Any]) -> tuple[bool | None, ...]:
+    return tuple(None if x is None else True for x in items)
 
 
-def dense_obstacle(conv: Conv, isa: str, rival: str) -> str:
-    # With other instruction sets a framework has other kernels, which ours were not timed against.
-    if isa not in ("avx2", "avx512"):
-        return "our kernels are for AVX2 and AVX-512"
-    # We copy each input once for every tap, and that takes enough arithmetic to pay for it.
-    size, strided = tuple(conv.kernel.shape[:2]), max(conv.rows.stride, conv.columns.stride) > 1
-    few_filters = conv.kernel.shape[3] < 16 and size != (1, 1)
-    many_copies = isa == "avx512" and not strided and size not in ((1, 1), (3, 3))
-    slower = rival and (few_filters or many_copies)
-    return f"{rival}'s kernels are faster for this shape" if slower else ""
+def filled(places: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
+    """The tensors in turn, with None where `places` has it."""
+    rest = iter(tensors)
+    return tuple(None if place is None else next(rest) for place in places)
+
+
+def reader(op: Any, name: str, inputs: Sequence[Any], *outputs: Output) -> Request:
+    """For a kernel that can make its first input on the way."""
+    slots = (inputs[0], *[None] * (TENSORS - 1), *inputs[1:])
+    return Request(op, name, slots, outputs, Steps())
+
+
+class Run(Protocol):
+    def __call__(self, request: Request, after: Sequence[Any] = ()) -> list[Any]:
+        """Where the framework chooses the order, it starts once `after` have been made."""
+
+
+class Upstream(NamedTuple):
+    """What a backward pass is asked."""
+
+    dy: Any
+    skip: Any  # the gradient of x's later uses, or None
+    shape: tuple[Any, ...]  # x's
+    needed: Sequence[bool]  # for each operand
+
+
+class Function(Protocol):
+    """A kernel with its gradient. It is hashable, and its first operand is x."""
+
+    @property
+    def name(self) -> str:
+        """That of the forward request."""
+
+    def forward(self, *operands: Any) -> Request:
+        """Its `operands` are those given. y comes first, and other outputs have no gradient."""
+
+    def keep(self, operands: Any, outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
+        """If its requests read x through a recipe, the first is x or None."""
+
+    def backward(self, run: Run, kept: Any, up: Upstream) -> Sequence[Any]:
+        """The operands' gradients. It may leave out the last."""
+
+
+# An output at this index is x plus an addend. It is passed on in x's place, with its gradient.
+SUM = 2
+
+
+class Application(NamedTuple):
+    """A function as a backend differentiates it. Its operands end with a recipe's tensors."""
+
+    function: Function
+    steps: Steps | None = None  # that recipe's
+    passes_on: bool = False
+    sums: bool = False
+
+    def split(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], Recipe | None]:
+        if self.steps is None:
+            return tensors, None
+        return tensors[:-TENSORS], Recipe(self.steps, *tensors[-TENSORS:])
+
+    def request(self, operands: Sequence[Any], prunes: bool) -> Request:
+        """Where the framework `prunes` what goes unused, x itself is never made."""
+        own, recipe = self.split(operands)
+        # With a residual, x has other uses.
+        lazy = prunes and recipe is not None and recipe.residual is None
+        return self.function.forward(*own).through(recipe if lazy else None)
+
+    def keep(self, operands: Sequence[Any], outputs: Any, needed: Sequence[bool]) -> list[Any]:
+        own, recipe = self.split(operands)
+        kept = list(self.function.keep(own, outputs, needed))
+        if recipe is None:
+            return kept
+        return [None, *kept[1:], *(recipe.tensors if kept[0] is not None else [None] * TENSORS)]
+
+    def backward(self, run: Run, kept: Sequence[Any], up: Upstream) -> list[Any]:
+        """Has an entry for each operand but the recipe's."""
+        own, recipe = self.split(kept)
+
+        def through(request: Request, after: Sequence[Any] = ()) -> list[Any]:
+            return run(request.through(recipe), after)
+
+        found = self.function.backward(through, (recipe.x, *own[1:]) if recipe else own, up)
+        padded = [*found, *[None] * len(up.needed)]
+        return [
+            gradient if need else None for gradient, need in zip(padded, up.needed, strict=False)
+        ]
+
+
+class Binding(NamedTuple):
+    """What a backend does for the kernels."""
+
+    # (application, operands) gives the outputs, and x or its sum if that is passed on.
+    apply: Callable[[Application, Sequence[Any]], tuple[Sequence[Any], Any]]
+    # Whether a gradient is likely to be taken through any of some tensors, which may be None.
+    differentiates: Callable[[Sequence[Any]], bool]
+
+    def call(
+        self,
+        function: Function,
+        operands: Sequence[Any],
+        recipe: Recipe | None = None,
+        passes_on: bool = False,
+        sums: bool = False,
+    ) -> tuple[Sequence[Any], Any]:
+        passes_on = sums or (passes_on and self.differentiates(operands[:1]))
+        application = Application(function, recipe.steps if recipe else None, passes_on, sums)
+        return self.apply(application, (*operands, *(recipe.tensors if recipe else ())))

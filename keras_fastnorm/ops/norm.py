@@ -1,6 +1,6 @@
 """What a norm's kernels are given, and what they give back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ import keras
 
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.recipe import Recipe, Steps
 from keras_fastnorm.ops.tensors import dtype_of, is_number, read
 
 
@@ -41,6 +42,7 @@ class Norm:
     epilogue: Epilogue
     bias: Any = None  # a tensor that the convolution before it left out
     backlog: Any = None  # the backend's `Backlog`, if the moving statistics can wait
+    moments: Any = None  # x's mean and variance, if the convolution before it took them
 
     @property
     def channels(self) -> int:
@@ -58,21 +60,27 @@ class Norm:
     def moving(self, dtype: str) -> tuple[Any, Any]:
         return read(self.moving_mean, dtype), read(self.moving_variance, dtype)
 
+    def recipe(self, vectors: Sequence[Any], own_statistics: bool) -> Recipe | None:
+        """From its mean, variance, gamma and beta."""
+        if self.axis != self.rank - 1 or (
+            self.epilogue.may_broadcast and not self.epilogue.one_batch
+        ):
+            return None
+        steps = Steps(float(self.epsilon), self.epilogue.activation, own_statistics)
+        return Recipe(steps, self.x, *vectors)._replace(residual=self.epilogue.residual)
+
 
 class Normalized(NamedTuple):
     y: Any
-    saved: Any = None  # what the kernel's `recompute` and `extend` need
-    recipe: Any = None  # from which its backend's convolutions can make y again
+    saved: Any = None  # what the kernel's `extend` needs
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
 class NormKernel(Kernel):
-    """Neither of these touches the moving statistics."""
-
-    # (norm, saved) gives y again.
-    recompute: Callable[[Norm, Any], Any] | None = None
     # (norm, saved, y) gives what y would be with the norm's epilogue, which is one step longer.
-    extend: Callable[[Norm, Any, Any], Any] | None = None
+    # It leaves the moving statistics alone.
+    extend: Callable[[Norm, Any, Any], Normalized] | None = None
 
 
 def fused_obstacle(norm: Norm, context: Context) -> str:

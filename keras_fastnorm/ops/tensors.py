@@ -15,6 +15,12 @@ def static_shape(tensor: Any) -> tuple[Any, ...] | None:
     return None if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
 
 
+def sizes_of(tensor: Any) -> tuple[Any, ...]:
+    """Numbers, and scalar tensors for the sizes that are unknown while tracing."""
+    sizes = tuple(tensor.shape)
+    return tuple(keras.ops.shape(tensor)) if any(n is None for n in sizes) else sizes
+
+
 def is_dense(tensor: Any) -> bool:
     if isinstance(tensor, keras.KerasTensor):
         return not tensor.sparse and not tensor.ragged

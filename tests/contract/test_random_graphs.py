@@ -39,12 +39,7 @@ def compare(ours, stock, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph(seed, request):
-    if (BACKEND, seed) in (("torch", 167), ("jax", 107)):
-        reason = (
-            "a gradient cancels to zero, and stock's float32 rounding of it nears the tolerance"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_a_random_graph(seed, native_for_any_shape):
     ours = Builder(seed, ours=True)
     if BACKEND == "tensorflow":  # elsewhere Keras convolves in float32
         keras.config.set_dtype_policy("float64")

@@ -1,5 +1,7 @@
 """`report(model).layers`, and the summary that a report prints."""
 
+import re
+
 import keras
 import pytest
 from keras import layers
@@ -46,26 +48,25 @@ def test_mobilenet_fits_one_screen():
     found = report(convert(model))
     assert len(found.layers) == len(model.layers) - 1
     assert_fits_a_screen(found)
-    assert f"52  BatchNormalization  {BEST_ROUTE}" in str(found)
+    assert re.search(f"52  BatchNormalization +{BEST_ROUTE}", str(found))
 
 
 def test_the_summary_names_the_types_that_are_left_alone():
     def body(x):
         for _ in range(3):
-            x = layers.ReLU()(Norm()(layers.SeparableConv2D(4, 3, padding="same")(x)))
-        return layers.MaxPooling2D()(x)
+            x = layers.ReLU()(Norm()(layers.PReLU()(x)))
+        return layers.UpSampling2D()(x)
 
     model = convert(functional(body))
     model(normal((2, 8, 8, 3)), training=True)
     printed = str(report(model))
-    assert "Left to Keras, with weights: 3 SeparableConv2D" in printed
-    assert "Left to Keras, without weights: 1 MaxPooling2D" in printed
-    assert "a DepthwiseConv2D and a 1x1 Conv2D" in printed
+    assert "Left to Keras, with weights: 3 PReLU" in printed
+    assert "Left to Keras, without weights: 1 UpSampling2D" in printed
 
 
 def test_many_reasons_still_fit_one_screen():
     def body(x):
-        for name in ("tanh", "gelu", "elu", "selu", "mish", "softplus", "softsign", "sigmoid") * 2:
+        for name in ("tanh", "celu", "elu", "selu", "mish", "softplus", "softsign", "sigmoid") * 2:
             x = layers.Activation(name)(Norm()(x))
         return x
 

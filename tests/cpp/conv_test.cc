@@ -1,90 +1,72 @@
 #include "conv/conv.h"
 
-#include "buffers.h"
-#include "conv/depthwise.h"
 #include "conv/winograd.h"
 #include "core/thread_pool.h"
-#include "harness.h"
+#include "edge_case.h"
 
 namespace fastnorm::testing {
 namespace {
 
-struct Case {
-  Depthwise conv;
-  Floats x, dy, weights, y, dx, dweights;
-
-  explicit Case(const Depthwise& c)
-      : conv(c),
-        x(uniform(c.images * c.rows.inputs * c.columns.inputs * c.channels, -1, 1, 1)),
-        dy(uniform(c.images * c.rows.outputs * c.columns.outputs * c.channels, -1, 1, 2)),
-        weights(uniform(c.rows.kernel * c.columns.kernel * c.channels, -1, 1, 3)),
-        y(dy.size(), kNan),
-        dx(x.size(), kNan),
-        dweights(weights.size(), kNan) {
-    depthwise_forward(conv, x.data(), weights.data(), y.data());
-    depthwise_input_gradient(conv, dy.data(), weights.data(), dx.data());
-    depthwise_weight_gradient(conv, x.data(), dy.data(), dweights.data());
-  }
-};
-
-// Exact sums, and those of the terms' sizes, which bound the rounding.
-struct Exact {
-  std::vector<double> sums, sizes;
-
-  explicit Exact(size_t count) : sums(count), sizes(count) {}
-  void add(int64_t i, double term) { sums[i] += term, sizes[i] += std::abs(term); }
-  void check(const Floats& actual) const {
-    for (size_t i = 0; i < sums.size(); ++i) CHECK_NEAR(actual[i], sums[i], 4 * kUlp * sizes[i]);
-  }
-};
-
 // Calls visit(input pixel, output pixel, kernel position) for each product in a convolution.
 template <class Visit>
-void for_each_term(int64_t images, const Window& rows, const Window& columns, Visit visit) {
-  for (int64_t pixel = 0; pixel < images * rows.outputs * columns.outputs; ++pixel) {
-    const int64_t line = pixel / columns.outputs, image = line / rows.outputs;
-    for (int tap = 0; tap < rows.kernel * columns.kernel; ++tap) {
-      const int64_t i = line % rows.outputs * rows.stride - rows.before + tap / columns.kernel;
-      const int64_t j =
-          pixel % columns.outputs * columns.stride - columns.before + tap % columns.kernel;
-      if (i < 0 || i >= rows.inputs || j < 0 || j >= columns.inputs) continue;
-      visit((image * rows.inputs + i) * columns.inputs + j, pixel, tap);
+void for_each_term(const Conv& conv, Visit visit) {
+  const Window* windows[] = {&conv.columns, &conv.rows, &conv.planes};
+  for (int64_t pixel = 0; pixel < conv.pixels(); ++pixel) {
+    for (int64_t tap = 0; tap < conv.taps(); ++tap) {
+      int64_t output = pixel, position = tap, input = 0, step = 1;
+      bool inside = true;
+      for (const Window* w : windows) {
+        const int64_t at =
+            output % w->outputs * w->stride - w->before + position % w->kernel * w->dilation;
+        inside &= at >= 0 && at < w->inputs;
+        input += at * step, step *= w->inputs, output /= w->outputs, position /= w->kernel;
+      }
+      if (inside) visit(output * step + input, pixel, tap);
     }
   }
 }
 
-void check(const Depthwise& conv) {
-  const Case c(conv);
-  Exact y(c.y.size()), dx(c.dx.size()), dweights(c.dweights.size());
-  for_each_term(conv.images, conv.rows, conv.columns, [&](int64_t input, int64_t output, int tap) {
-    for (int64_t k = 0, n = conv.channels; k < n; ++k) {
-      const int64_t from = input * n + k, to = output * n + k, weight = tap * n + k;
-      y.add(to, double{c.x[from]} * c.weights[weight]);
-      dx.add(from, double{c.dy[to]} * c.weights[weight]);
-      dweights.add(weight, double{c.x[from]} * c.dy[to]);
-    }
-  });
-  y.check(c.y), dx.check(c.dx), dweights.check(c.dweights);
+void check_moments(const Floats& y, const Floats& mean, const Floats& variance) {
+  const size_t channels = mean.size(), count = y.size() / channels;
+  for (size_t c = 0; c < channels && count; ++c) {
+    double sum = 0, squares = 0;
+    for (size_t i = c; i < y.size(); i += channels) sum += y[i], squares += double{y[i]} * y[i];
+    const double average = sum / count, spread = squares / count - average * average;
+    CHECK_NEAR(mean[c], average, kUlp * std::abs(average) + 1e-12);
+    CHECK_NEAR(variance[c], spread, kUlp * spread + 1e-12 * (1 + squares));
+  }
 }
 
-// Returns all results, one after another.
-Floats check_dense(const Conv& conv, bool biased = true) {
-  const Window &rows = conv.rows, &columns = conv.columns;
-  const Floats x = uniform(conv.images * rows.inputs * columns.inputs * conv.channels, -1, 1, 1);
-  const Floats dy = uniform(conv.pixels() * conv.filters, -1, 1, 2);
-  const Floats w = uniform(conv.patch() * conv.filters, -1, 1, 3);
-  const Floats b = uniform(conv.filters, -1, 1, 4);
-  Floats y(dy.size(), kNan), dx(x.size(), kNan), dw(w.size(), kNan), db(b.size(), kNan);
-  conv_forward(conv, x.data(), w.data(), biased ? b.data() : nullptr, y.data());
-  conv_input_gradient(conv, dy.data(), w.data(), dx.data());
-  conv_weight_gradient(conv, x.data(), dy.data(), dw.data(), db.data());
+// Returns all results, one after another. `kind` chooses the steps at its edges.
+Floats check(const Conv& conv, int kind = 0, bool biased = true) {
+  const int64_t channels = conv.groups * conv.channels, filters = conv.all_filters();
+  const int64_t images = std::max<int64_t>(conv.images, 1);
+  const EdgeCase first(conv.images, conv.input_pixels() / images, channels, kind);
+  const EdgeCase last(conv.images, conv.pixels() / images, filters, kind * 7 % 32 & ~4);
+  const Floats raw = uniform(conv.input_pixels() * channels, -1, 1, 1), x = first.made(raw);
+  const Floats dy = uniform(conv.pixels() * filters, -1, 1, 2);
+  const Floats w = uniform(conv.patch() * filters, -1, 1, 3), b = uniform(filters, -1, 1, 4);
+  Floats y(dy.size(), kNan), ended = y, dx(x.size(), kNan), dw(w.size(), kNan);
+  Floats db(b.size(), kNan), mean = db, variance = db;
 
-  Exact outputs(y.size()), inputs(dx.size()), weights(dw.size()), bias(db.size());
-  for_each_term(conv.images, rows, columns, [&](int64_t input, int64_t output, int tap) {
+  const float *bias = biased ? b.data() : nullptr, *early = conv.is_depthwise() ? nullptr : bias;
+  Sink plain(y.data(), filters, {}, early ? nullptr : bias);
+  conv_forward(conv, first.source(raw), w.data(), early, plain);
+  Sink ending(ended.data(), filters, last.steps, early ? nullptr : bias, true);
+  conv_forward(conv, first.source(raw), w.data(), early, ending);
+  ending.moments(conv.pixels(), mean.data(), variance.data());
+  Steps skip;
+  skip.residual = first.steps.residual;
+  Sink back(dx.data(), channels, skip);
+  conv_input_gradient(conv, Source(dy.data(), filters), w.data(), back);
+  conv_weight_gradient(conv, first.source(raw), dy.data(), dw.data(), db.data());
+
+  Exact outputs(y.size()), inputs(dx.size()), weights(dw.size()), sums(db.size());
+  for_each_term(conv, [&](int64_t input, int64_t output, int64_t tap) {
     for (int k = 0; k < conv.channels; ++k) {
-      for (int f = 0; f < conv.filters; ++f) {
-        const int64_t from = input * conv.channels + k, to = output * conv.filters + f;
-        const int64_t weight = (tap * conv.channels + k) * conv.filters + f;
+      for (int f = 0; f < filters; ++f) {
+        const int64_t from = input * channels + f / conv.filters * conv.channels + k;
+        const int64_t to = output * filters + f, weight = (tap * conv.channels + k) * filters + f;
         outputs.add(to, double{x[from]} * w[weight]);
         inputs.add(from, double{dy[to]} * w[weight]);
         weights.add(weight, double{x[from]} * dy[to]);
@@ -92,40 +74,56 @@ Floats check_dense(const Conv& conv, bool biased = true) {
     }
   });
   for (size_t i = 0; i < dy.size(); ++i) {
-    bias.add(i % conv.filters, dy[i]);
-    if (biased) outputs.add(i, b[i % conv.filters]);
+    sums.add(i % filters, dy[i]);
+    if (biased) outputs.add(i, b[i % filters]);
   }
-  outputs.check(y), inputs.check(dx), weights.check(dw), bias.check(db);
-  for (const Floats* more : {&dx, &dw, &db}) y.insert(y.end(), more->begin(), more->end());
+  for (size_t i = 0; skip.residual && i < dx.size(); ++i) inputs.add(i, skip.residual[i]);
+  // Winograd's sums take in neighbours, which an activation may leave far larger than the terms.
+  for (double& size : outputs.sizes) size += kind && winograd::pays(conv) ? conv.channels : 0;
+  outputs.check(y), inputs.check(dx), weights.check(dw), sums.check(db);
+  const Floats expected = last.made(y);
+  for (size_t i = 0; i < y.size(); ++i)
+    CHECK_NEAR(ended[i], expected[i], 8 * kUlp * (std::abs(y[i]) + 2));
+  check_moments(ended, mean, variance);
+  for (const Floats* more : {&ended, &mean, &variance, &dx, &dw, &db})
+    y.insert(y.end(), more->begin(), more->end());
   return y;
 }
 
-void check_on_any_thread_count(const Conv& conv) {
+void check_on_any_thread_count(const Conv& conv, int kind) {
   set_thread_count(1);
-  const Floats alone = check_dense(conv);
+  const Floats alone = check(conv, kind);
   set_thread_count(5);
-  CHECK(same_bits(alone, check_dense(conv)));
+  CHECK(same_bits(alone, check(conv, kind)));
 }
 
 ISA_TEST(convolutions_on_every_tail_and_random_windows) {
   std::minstd_rand engine(1);
   const auto upto = [&](int most) { return 1 + static_cast<int>(engine() % most); };
-  const auto window = [&] { return Window{upto(12), upto(12), upto(5), upto(3), upto(5) - 1}; };
-  for (int trial = 0; trial < 140; ++trial) {
+  const auto window = [&](int most) {
+    Window w{upto(most), upto(most), upto(most / 2), upto(3), upto(most / 2) - 1};
+    if (w.stride == 1) w.dilation = upto(3);
+    return w;
+  };
+  for (int trial = 0; trial < 100; ++trial) {
     const Context context("trial " + std::to_string(trial));
-    const int width = 1 + trial % (2 * kMaxLanes + 1);
-    check({trial % 4, width, window(), window()});
-    check_dense({trial % 4, upto(13), width, window(), window()}, trial % 3);
-    check_dense({trial % 3, width, upto(13), window(), window()}, trial % 2);
+    const int width = 1 + trial % (2 * kMaxLanes + 1), kind = trial % 2 * (upto(32) - 1);
+    check({trial % 4, 1, trial % 5 ? 1 : 3, {}, window(11), window(11), width}, kind, trial % 3);
+    check({trial % 4, upto(13), width, {}, window(10), window(10)}, kind, trial % 3);
+    check({trial % 3, width, upto(13), {}, window(10), window(10)}, kind, trial % 2);
+    check({2, upto(4), upto(5), window(6), window(6), window(6), upto(3)}, kind);
+    check({2, upto(5), width, {}, {}, window(16), upto(2)}, kind);
   }
 }
 
 ISA_TEST(dense_convolutions_of_several_blocks_and_parts) {
-  check_on_any_thread_count({1, 70, 300, {4, 4, 3, 1, 1}, {5, 3, 3, 2, 1}});
-  check_on_any_thread_count({1, 300, 7, {5, 3, 3, 2, 1}, {5, 3, 3, 2, 1}});
-  check_on_any_thread_count({3, 5, 9, {40, 40, 3, 1, 1}, {41, 21, 3, 2, 1}});
-  const Window pointwise{5, 5, 1, 1, 0};
-  check_on_any_thread_count({3, 270, 261, pointwise, pointwise});
+  check_on_any_thread_count({1, 70, 300, {}, {4, 4, 3, 1, 1}, {5, 3, 3, 2, 1}}, 0);
+  check_on_any_thread_count({1, 300, 7, {}, {5, 3, 3, 2, 1}, {5, 3, 3, 2, 1}}, 9);
+  check_on_any_thread_count({3, 5, 9, {}, {40, 40, 3, 1, 1}, {41, 21, 3, 2, 1}}, 23);
+  const Window pointwise{5, 5};
+  for (const int kind : {0, 15})
+    check_on_any_thread_count({3, 270, 261, {}, pointwise, pointwise}, kind);
+  check_on_any_thread_count({3, 2, 3, {}, {100, 100}, {100, 100}}, 7);
 }
 
 ISA_TEST(winograd_on_every_tail_and_edge) {
@@ -134,32 +132,39 @@ ISA_TEST(winograd_on_every_tail_and_edge) {
     const auto window = [](int size, int before) {
       return Window{size, size + 2 * before - 2, 3, 1, before};
     };
-    const Conv conv{3, 16 + trial, 32 - trial, window(13 + trial % 2, trial % 3),
+    const Conv conv{3,
+                    16 + trial,
+                    32 - trial,
+                    {},
+                    window(13 + trial % 2, trial % 6),
                     window(12 + trial % 3, trial / 2 % 2)};
     CHECK(winograd::pays(conv));
-    check_dense(conv, trial % 2);
+    check(conv, trial * 5 % 32, trial % 2);
   }
 }
 
 ISA_TEST(winograd_of_several_blocks_and_parts) {
   const Window small{14, 14, 3, 1, 1}, large{41, 41, 3, 1, 1};
-  for (const Conv& conv : {Conv{1, 140, 17, small, small}, Conv{1, 17, 140, small, small},
-                           Conv{1, 16, 16, large, large}}) {
+  int kind = 0;
+  for (const Conv& conv : {Conv{1, 17, 140, {}, small, small}, Conv{1, 140, 17, {}, small, small},
+                           Conv{1, 16, 16, {}, large, large}}) {
     CHECK(winograd::pays(conv));
-    check_on_any_thread_count(conv);
+    check_on_any_thread_count(conv, kind);
+    kind += 11;
   }
 }
 
 ISA_TEST(winograd_keeps_a_nan_within_its_reach) {
   constexpr int kSize = 14, kChannels = 16;
   const Window window{kSize, kSize, 3, 1, 1};
-  const Conv conv{1, kChannels, kChannels, window, window};
+  const Conv conv{1, kChannels, kChannels, {}, window, window};
   CHECK(winograd::pays(conv));
   const Floats weights = uniform(conv.patch() * kChannels, -1, 1, 1);
   for (int pixel : {0, 5 * kSize + 5, 5 * kSize + 6, 6 * kSize + 5, 6 * kSize + 6}) {
     Floats x(conv.pixels() * kChannels, 0.f), y(x.size());
     x[pixel * kChannels] = kNan;
-    conv_forward(conv, x.data(), weights.data(), nullptr, y.data());
+    Sink sink(y.data(), kChannels);
+    conv_forward(conv, Source(x.data(), kChannels), weights.data(), nullptr, sink);
     for (int i = 0; i < conv.pixels(); ++i) {
       const bool near =
           std::abs(i / kSize - pixel / kSize) <= 1 && std::abs(i % kSize - pixel % kSize) <= 1;
@@ -169,14 +174,8 @@ ISA_TEST(winograd_keeps_a_nan_within_its_reach) {
 }
 
 ISA_TEST(depthwise_gives_the_same_bits_on_any_thread_count) {
-  const Depthwise conv{3, 19, {40, 40, 3, 1, 1}, {41, 21, 3, 2, 1}};
-  set_thread_count(1);
-  const Case alone(conv);
-  set_thread_count(5);
-  const Case shared(conv);
-  CHECK(same_bits(alone.y, shared.y) && same_bits(alone.dx, shared.dx));
-  CHECK(same_bits(alone.dweights, shared.dweights));
-  check(conv);
+  check_on_any_thread_count({3, 1, 1, {}, {40, 40, 3, 1, 1}, {41, 21, 3, 2, 1}, 19}, 9);
+  check_on_any_thread_count({9, 1, 1, {}, {7, 7, 5, 1, 2}, {7, 7, 5, 1, 2}, 1030}, 0);
 }
 
 }  // namespace

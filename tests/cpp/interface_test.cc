@@ -95,44 +95,143 @@ TEST(the_norms_interface) {
 }
 
 TEST(the_convolutions_interface) {
-  for (const bool depthwise : {false, true}) {
+  for (const int layout : {FASTNORM_PLAIN, FASTNORM_DEPTHWISE}) {
+    const bool depthwise = layout == FASTNORM_DEPTHWISE;
     const int filters = depthwise ? 2 : 5;
-    fastnorm_conv conv{{4, 2, 2, 2, 0}, {3, 1, 3, 1, 0}, depthwise};
+    fastnorm_conv conv{{{2, 2, 1, 0, 0}, {3, 1, 1, 0, 0}}, layout};
     const Shape kernel{2, 3, 2, depthwise ? 1 : filters};
-    Filled x({3, 4, 3, 2}, 1), weights(kernel, 2), y({3, 2, 1, filters}, 0), bias({filters}, 1);
-    const Filled* own_bias = depthwise ? nullptr : &bias;
+    Filled x({3, 4, 3, 2}, 2), weights(kernel, 2), y({3, 2, 1, filters}, 0), bias({filters}, 1);
+    Filled gate({3, 2}, .5), mean(bias.sizes, 0), variance(bias.sizes, 1);
+    const fastnorm_operand operand{&x, &gate, {}};
+    fastnorm_ending ending{&bias, {}, &mean, &variance};
     const Call forward = [&](auto* e) {
-      return fastnorm_conv_forward(&conv, &x, &weights, own_bias, &y, e);
+      return fastnorm_conv_forward(&conv, &operand, &weights, &ending, &y, e);
     };
-    check_operands(forward, {&x, &weights, &y});
-    CHECK(y.all(depthwise ? 12 : 25));
+    check_operands(forward, {&x, &gate, &weights, &y, &bias, &mean, &variance});
+    CHECK(y.all(depthwise ? 13 : 25) && mean.all(y.values[0]) && variance.all(0));
 
-    Filled dy(y.sizes, 1), dx(x.sizes, 0), dweights(kernel, 0);
+    Filled dy(y.sizes, 1), dx(x.sizes, 0), dweights(kernel, 0), skip(x.sizes, 1);
     check_operands(
-        [&](auto* e) { return fastnorm_conv_input_gradient(&conv, &dy, &weights, &dx, e); },
-        {&dy, &weights, &dx});
-    CHECK(dx.all(depthwise ? 2 : 10));
+        [&](auto* e) { return fastnorm_conv_input_gradient(&conv, &dy, &weights, &skip, &dx, e); },
+        {&dy, &weights, &skip, &dx});
+    CHECK(dx.all(depthwise ? 3 : 11));
     check_operands(
         [&](auto* e) {
-          return fastnorm_conv_weight_gradient(&conv, &x, &dy, &dweights, own_bias, e);
+          return fastnorm_conv_weight_gradient(&conv, &operand, &dy, &dweights, &bias, e);
         },
-        {&x, &dy, &dweights});
-    CHECK(dweights.all(6) && bias.all(depthwise ? 1 : 6));
+        {&x, &dy, &dweights, &bias});
+    CHECK(dweights.all(6) && bias.all(6));
 
-    own_bias = &x;
-    check_rejected(forward, "`bias`");
+    ending.steps.activation = "tanh";
+    check_rejected(forward, "tanh");
+    conv.axes[0].dilation = 2;
+    check_rejected(forward, "dilation");
     for (const int stride : {0, 1 << 30}) {
-      conv.rows.stride = stride;
+      conv.axes[0].stride = stride;
       check_rejected(forward, "window");
     }
   }
+}
+
+TEST(transposed_convolutions_and_matrices) {
+  const fastnorm_conv doubling{{{2, 2, 1, 0, 0}}, FASTNORM_TRANSPOSED}, matrix{{}, FASTNORM_MATRIX};
+  for (const fastnorm_conv* conv : {&doubling, &matrix}) {
+    const int times = conv == &doubling ? 2 : 1;
+    Filled x({2, 3, 4}, -1), y({2, 3 * times, 5}, 0), bias({5}, 1), dx(x.sizes, 0);
+    Filled weights(times == 2 ? Shape{2, 5, 4} : Shape{4, 5}, 2);
+    fastnorm_operand operand{&x, nullptr, {}};
+    operand.steps.activation = "leaky_relu", operand.steps.parameter = -1;
+    const fastnorm_ending ending{&bias, {}, nullptr, nullptr};
+    check_operands(
+        [&](auto* e) { return fastnorm_conv_forward(conv, &operand, &weights, &ending, &y, e); },
+        {&x, &weights, &y});
+    check_operands(
+        [&](auto* e) { return fastnorm_conv_input_gradient(conv, &y, &weights, nullptr, &dx, e); },
+        {&y, &weights, &dx});
+    check_operands(
+        [&](auto* e) {
+          return fastnorm_conv_weight_gradient(conv, &operand, &y, &weights, &bias, e);
+        },
+        {&x, &y, &weights, &bias});
+    CHECK(y.all(9) && dx.all(90 * times) && weights.all(54) && bias.all(54 * times));
+  }
+}
+
+TEST(the_pools_interface) {
+  Filled x({2, 4, 3}, 2), y({2, 2, 3}, 0), dx(x.sizes, 0), each({2, 3}, 0), dgate(each.sizes, 0);
+  const fastnorm_operand operand{&x, nullptr, {}};
+  fastnorm_axis axes[3] = {{2, 2, 1, 0, 0}};
+  const Call forward = [&](auto* e) {
+    return fastnorm_pool_forward(axes, &operand, &y, nullptr, e);
+  };
+  check_operands(forward, {&x, &y});
+  check_operands([&](auto* e) { return fastnorm_pool_backward(axes, &y, nullptr, &x, &dx, e); },
+                 {&y, &x, &dx});
+  CHECK(y.all(2) && dx.all(3));
+  check_rejected([&](auto* e) { return fastnorm_pool_forward(axes, &operand, &y, &y, e); },
+                 "uint8");
+  axes[0].stride = 20;
+  check_rejected(forward, "hold an input");
+
+  check_operands([&](auto* e) { return fastnorm_mean_forward(&operand, &each, e); }, {&x, &each});
+  check_operands([&](auto* e) { return fastnorm_mean_backward(&each, &x, &dx, e); },
+                 {&each, &x, &dx});
+  CHECK(each.all(2) && dx.all(2.5));
+  check_operands(
+      [&](auto* e) { return fastnorm_gate_backward(&operand, &each, &x, &dx, &dgate, e); },
+      {&x, &each, &dx, &dgate});
+  CHECK(dx.all(4) && dgate.all(16));
+  check_operands([&](auto* e) { return fastnorm_read(&operand, &dx, e); }, {&x, &dx});
+  CHECK(dx.all(2));
+}
+
+TEST(the_sample_norms_interface) {
+  for (const int groups : {0, 2}) {
+    Filled x({3, 5, 4}, 2), other(x.sizes, 1), y(x.sizes, 0), sum(x.sizes, 0), dx(x.sizes, 0);
+    Filled gamma({4}, 1), beta({4}, 1), dgamma({4}, 9), dbeta({4}, 9),
+        statistics({groups ? 6 : 15, 2}, 0);
+    fastnorm_sample_norm norm{&x, &gamma, &beta, &other, &statistics, groups, true, 1, "relu", 0};
+    const Call forward = [&](auto* e) {
+      return fastnorm_sample_norm_forward(&norm, &other, &sum, &y, e);
+    };
+    check_operands(forward, {&x, &gamma, &beta, &other, &statistics, &sum, &y});
+    CHECK(y.all(2) && sum.all(3));
+    norm.x = &sum;
+    const fastnorm_sample_gradients gradients{&other, &x, &dx, &dgamma, &dbeta, &y};
+    check_operands([&](auto* e) { return fastnorm_sample_norm_backward(&norm, &gradients, e); },
+                   {&x, &dx, &dgamma, &dbeta, &y});
+    CHECK(dx.all(2) && dgamma.all(0) && dbeta.all(15) && y.all(1));
+    norm.groups = 3;
+    check_rejected(forward, "groups");
+  }
+}
+
+TEST(a_sparse_gradient_sums_its_slices_and_their_squares) {
+  // Row 5461 lies across two of the kernel's pieces.
+  Filled weights({6000, 3}, 0), squares(weights.sizes, 0), slices({4, 3}, 2);
+  int64_t indices[] = {5461, -1, 5461, 0};
+  const fastnorm_rows rows{true, indices, 4};
+  const float epsilon = 8;
+  const fastnorm_step step{"adagrad", &epsilon, 1, 1, 1, 0, "0", "none", 0, 0, 1, true, &rows};
+  float factor;
+  const Call update = [&](auto* e) {
+    return fastnorm_update(&step, {&weights, 1}, {&squares, 1}, {&slices, 1}, &factor, e);
+  };
+  CHECK(update(nullptr) == FASTNORM_OK);
+  for (int i = 0; i < 18000; ++i) {
+    CHECK(squares.values[i] == (i / 3 == 5461 ? 8 : i < 3 ? 4 : 0));
+    CHECK(i < 3 || weights.values[i] == (i / 3 == 5461 ? -1 : 0));
+  }
+  indices[1] = 6000;
+  check_rejected(update, "out of range");
 }
 
 TEST(the_optimizers_interface) {
   Filled weights({2, 3}, 1), momentum({2, 3}, 0), gradient({2, 3}, 2);
   const float coefficient = .5;
   float factor = 0;
-  const fastnorm_step good{"momentum", &coefficient, 1, .25, 1, 0, "0", "none", 0, 0, 1, true};
+  const fastnorm_step good{"momentum", &coefficient, 1,      .25, 1, 0, "0", "none", 0, 0,
+                           1,          true,         nullptr};
   fastnorm_step step = good;
   const Call update = [&](auto* e) {
     return fastnorm_update(&step, {&weights, 1}, {&momentum, 1}, {&gradient, 1}, &factor, e);
@@ -162,6 +261,11 @@ TEST(the_optimizers_interface) {
 void check_request(const char* name, const std::vector<Filled*>& inputs,
                    const std::vector<Filled*>& outputs, const std::vector<double>& numbers,
                    const char* text) {
+  uint32_t absent = 0;
+  std::vector<Filled*> present;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    inputs[i] ? present.push_back(inputs[i]) : void(absent |= 1u << i);
+  }
   for (const int cut : {1, 2, 3, 0}) {
     // Copies of the exact size, so that a sanitizer sees a read past them.
     const auto list = [](const std::vector<Filled*>& all, bool less) {
@@ -170,11 +274,12 @@ void check_request(const char* name, const std::vector<Filled*>& inputs,
       return items;
     };
     if (cut == 3 && numbers.empty()) continue;
-    const auto in = list(inputs, cut == 1), out = list(outputs, cut == 2);
+    const auto in = list(present, cut == 1), out = list(outputs, cut == 2);
     const std::vector<double> values(numbers.begin(), numbers.end() - (cut == 3));
     const auto count = [](const auto& items) { return static_cast<int64_t>(items.size()); };
     const fastnorm_request request{name,          {in.data(), count(in)}, {out.data(), count(out)},
-                                   values.data(), count(values),          text};
+                                   values.data(), count(values),          text,
+                                   absent};
     const Context context(name + std::to_string(cut));
     CHECK(fastnorm_call(&request, nullptr) == (cut ? FASTNORM_INVALID_ARGUMENT : FASTNORM_OK));
   }
@@ -193,11 +298,39 @@ TEST(each_kernel_by_its_name) {
   CHECK(dx.all(2) && a.all(8) && b.all(8));
 
   Filled weights({1, 1, 3, 3}, 1), state(weights.sizes, 0), scalars({7}, 1);
-  const std::vector<double> pointwise{2, 2, 1, 1, 0, 2, 2, 1, 1, 0, 0};
-  check_request("conv", {&x, &weights}, {&y}, pointwise, "");
-  check_request("conv_input_gradient", {&y, &weights}, {&dx}, pointwise, "");
-  check_request("conv_weight_gradient", {&x, &y}, {&weights, &a}, pointwise, "");
-  CHECK(y.all(6) && dx.all(18) && weights.all(48) && a.all(24));
+  // What a recipe adds to a request, and what a convolution's ending does.
+  const auto reading = [](Filled* own, const std::vector<Filled*>& others, size_t ending = 0) {
+    std::vector<Filled*> all(7 + others.size() + ending);
+    all[0] = own, std::copy(others.begin(), others.end(), all.begin() + 7);
+    return all;
+  };
+  const auto geometry = [](size_t before, size_t after) {
+    std::vector<double> numbers(before + 16 + after);
+    for (int i = 0; i < 15; ++i) numbers[before + i] = i % 5 < 3;
+    return numbers;
+  };
+  check_request("pool", reading(&x, {}), {&y}, geometry(2, 0), "linear ");
+  check_request("pool_backward", {&y, nullptr, &x}, {&dx}, geometry(0, 0), "");
+  CHECK(y.all(2) && dx.all(4));
+  Filled each({1, 3}, 0), dgate(each.sizes, 0), statistics({4, 2}, 0);
+  check_request("mean", reading(&x, {}), {&each}, {0, 1.5}, "capped_relu ");
+  check_request("mean_backward", {&each, &x}, {&dx}, {}, "");
+  check_request("gate", reading(&x, {&each}), {&y}, {0, 0}, "linear ");
+  CHECK(each.all(1.5) && dx.all(2.375) && y.all(3));
+  check_request("gate_backward", reading(&x, {&each, &y}), {&dx, &dgate}, {0, 0}, "linear ");
+  CHECK(dx.all(4.5) && dgate.all(24));
+  check_request("activate", {&x}, {&y}, {1}, "capped_relu");
+  check_request("activate_backward", {&y, &x}, {&dx}, {0}, "relu");
+  CHECK(y.all(1) && dx.all(2));
+  check_request("sample_norm", {&x, &ones, &ones, nullptr, nullptr}, {&y, &statistics},
+                {0, 0, 0, 0}, "relu");
+  check_request("sample_norm_backward", {&x, &ones, &ones, nullptr, &statistics, &x, nullptr},
+                {&dx, &a, &b}, {0, 0, 0, 0}, "relu");
+  CHECK(y.all(2) && dx.all(0) && a.all(8) && b.all(8));
+  check_request("conv", reading(&x, {&weights}, 6), {&y}, geometry(2, 2), "linear relu");
+  check_request("conv_input_gradient", {&y, &weights, nullptr}, {&dx}, geometry(0, 0), "");
+  check_request("conv_weight_gradient", reading(&x, {&y}), {&weights}, geometry(2, 0), "linear ");
+  CHECK(y.all(6) && dx.all(18) && weights.all(48));
 
   Filled gradient(weights.sizes, 8);
   check_request("update", {&scalars, &gradient}, {&weights, &state}, {0}, "momentum none");
@@ -205,7 +338,7 @@ TEST(each_kernel_by_its_name) {
   check_request("average", {&scalars}, {&weights, &state}, {}, "");
   CHECK(weights.all(-8));
 
-  const fastnorm_request unknown{"softmax", {}, {}, nullptr, 0, ""};
+  const fastnorm_request unknown{"softmax", {}, {}, nullptr, 0, "", 0};
   check_rejected([&](auto* e) { return fastnorm_call(&unknown, e); }, "softmax");
 }
 

@@ -19,6 +19,10 @@ struct Activation {
 };
 
 inline double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
+inline double below(double z) { return std::erfc(-z / std::sqrt(2)) / 2; }
+inline double near_erf(double z) {
+  return std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z));
+}
 
 // clang-format off
 inline const Activation kActivations[] = {
@@ -40,6 +44,15 @@ inline const Activation kActivations[] = {
     {"hard_silu", 0, false, {-3, 3},
      [](double z) { return z * std::clamp(z + 3, 0.0, 6.0) / 6; },
      [](double z) { return z < -3 ? 0 : z > 3 ? 1 : z / 3 + 0.5; }},
+    {"gelu", 0, false, {},
+     [](double z) { return z * below(z); },
+     [](double z) { return below(z) + z * std::exp(-z * z / 2) / std::sqrt(2 * M_PI); }},
+    {"approximate_gelu", 0, false, {},
+     [](double z) { return z * (1 + near_erf(z)) / 2; },
+     [](double z) {
+       const double t = near_erf(z), inner = std::sqrt(2 / M_PI) * (1 + 0.134145 * z * z);
+       return (1 + t + z * (1 - t * t) * inner) / 2;
+     }},
 };
 // clang-format on
 inline const Activation &kLinear = kActivations[0], &kRelu = kActivations[1];

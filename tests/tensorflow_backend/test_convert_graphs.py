@@ -46,7 +46,7 @@ def test_layers_in_a_subclassed_call_merge_when_traced():
     assert "subclassed call" in rows["last"].reason
     graph = function.graph.as_graph_def()
     live = tf.compat.v1.graph_util.extract_sub_graph(graph, [function.outputs[0].op.name])
-    assert count_ops(live)["FastNormApply"] == count_ops(live)["FastNormMovingMoments"] == 3
+    assert count_ops(live)["FastNormApply"] == count_ops(live)["FastNormMove"] == 3
 
 
 @pytest.mark.parametrize("make", [residual, subclassed])
@@ -61,7 +61,7 @@ def test_eager_mode_does_no_norm_twice(make):
         forward_backward(model, [X], training=True)
     finally:
         op_callbacks.remove_op_callback(count)
-    assert ran["FastNormMovingMoments"] == ran["FastNormApply"] == ran["FastNormApplyGrad"] == 3
+    assert ran["FastNormMove"] == ran["FastNormApply"] == ran["FastNormApplyGrad"] == 3
     if make is residual:
         assert ran["Relu"] == ran["Relu6"] == 0
 

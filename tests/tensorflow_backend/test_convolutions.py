@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from models import Norm, functional, twins
+from models import Norm, every_kernel, functional, twins
 from support import assert_close, forward_backward, normal
 from tf_support import give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.native import library, requests
+from keras_fastnorm.native import convolutions, library
 
 X = normal((3, 8, 8, 3))
 
@@ -37,8 +37,6 @@ def test_random_depthwise_layers(seed):
     ("options", "reason"),
     [
         ({}, ""),  # the other cases can tell our kernel from TensorFlow's
-        ({"depth_multiplier": 2}, "no kernel for a depth multiplier"),
-        ({"dilation_rate": 2}, "no kernel for dilation"),
         ({"dtype": "bfloat16"}, "no kernel for bfloat16"),
     ],
 )
@@ -56,7 +54,9 @@ def test_other_depthwise_layers_run_tensorflows_kernel(options, reason):
 @pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
 def our_kernels(request, monkeypatch):
     """Both choices, whatever this CPU would get."""
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "" if request.param else "a test")
+    monkeypatch.setattr(
+        convolutions, "dense_obstacle", lambda *_: "" if request.param else "a test"
+    )
     return request.param
 
 
@@ -76,9 +76,7 @@ def test_random_dense_layers(seed, our_kernels):
     assert_close(*(run(m, tf.constant(x)) for m in (convert(model), stock)))
     # Traced, TensorFlow's kernels still get their input made again.
     other = ("framework" if seed % 4 else "stock", (), "a test")
-    assert report(model).layers[1][1:] == (
-        ("native", (), "only in training") if our_kernels else other
-    )
+    assert report(model).layers[1][1:] == (("native", (), "") if our_kernels else other)
 
 
 @pytest.mark.parametrize("padding", ["same", "valid"])
@@ -100,7 +98,7 @@ def test_shapes_that_take_winograds_method(padding, our_kernels):
         ("avx512", (2, 1), True),
         ("avx512", (16, 5, 2), True),
         ("avx2", (16, 5), True),
-        ("avx512", (16, 5), False),
+        ("avx512", (15, 5), False),
         ("avx2", (15, 3), False),
         ("neon", (16, 3), False),
     ],
@@ -109,7 +107,7 @@ def test_which_convolutions_take_our_kernels(isa, arguments, ours, monkeypatch):
     monkeypatch.setattr(library.Library, "isa", isa)
     model = convert(keras.Sequential([keras.Input(X.shape[1:]), layers.Conv2D(*arguments)]))
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec(X.shape))
-    assert (ops["FastNormConv"], ops["Conv2D"]) == (ours, not ours)
+    assert (ops["FastNorm:conv"], ops["Conv2D"]) == (ours, not ours)
     (row,) = report(model).layers
     assert (row.route, "kernels are" in row.reason) == (["stock", "native"][ours], not ours)
 
@@ -188,13 +186,44 @@ def test_transformations(transform, traced, our_kernels):
     assert_close(*([run(m, tf.constant(X)), m.get_weights()] for m in (convert(model), stock)))
 
 
+def in_a_branch(model, x):
+    with tf.GradientTape() as tape:
+        y = tf.cond(
+            x[0, 0, 0, 0] < 100, lambda: model(x, training=True), lambda: x[..., :1] * tf.ones(4)
+        )
+        loss = tf.reduce_sum(tf.sin(y))
+    return tape.gradient(loss, model.trainable_weights)
+
+
+@pytest.mark.parametrize(
+    ("transform", "traced"),
+    [
+        (penalty, True),
+        (penalty, False),
+        (forward_mode, True),
+        (through_a_function, False),
+        (in_a_branch, True),
+    ],
+)
+def test_transformations_of_every_kernel(transform, traced, native_for_any_shape):
+    model, stock = twins(every_kernel, exact=True)
+    stock_norms = [layer for layer in stock.layers if isinstance(layer, Norm)]
+    give_exact_moments(*stock_norms)
+    run, x = tf.function(transform) if traced else transform, tf.constant(normal((2, 4, 4, 2)))
+    if transform is in_a_branch:
+        model, stock = twins(every_kernel)
+    assert_close(run(convert(model), x), run(stock, x), 1e-4)
+    assert {row.route for row in report(model).layers} == {"native"}
+
+
 def test_the_backward_pass_makes_each_input_again(our_kernels):
     model = convert(mobile_block())
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec((None, 8, 8, 3)))
-    assert (ops["FastNormApply"], ops["FastNormMovingMoments"]) == (4, 2)
-    assert ops["FastNormDepthwiseInputGrad"] == ops["FastNormDepthwiseWeightGrad"] == 1
-    for name in ("FastNormConv", "FastNormConvInputGrad", "FastNormConvWeightGrad"):
-        assert ops[name] == 2 * our_kernels
+    assert (ops["FastNormMove"], ops["FastNorm:norm"]) == (2, 0 if our_kernels else 1)
+    # Each convolution of ours takes the moments for the norm after it.
+    assert ops["FastNormMoments"] == (0 if our_kernels else 1)
+    for name in ("conv", "conv_input_gradient", "conv_weight_gradient"):
+        assert ops[f"FastNorm:{name}"] == (3 if our_kernels else 1)
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
 
 

@@ -154,10 +154,10 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
     ],
 )
 def test_auto_keeps_float32_where_our_convolutions_gain_more(monkeypatch, capsys, make, dtype):
-    from keras_fastnorm.native import requests
+    from keras_fastnorm.native import convolutions
 
     monkeypatch.setattr(hardware, "best_precision", lambda: "mixed_bfloat16")
-    monkeypatch.setattr(requests, "dense_obstacle", lambda *_: "")
+    monkeypatch.setattr(convolutions, "dense_obstacle", lambda *_: "")
     model = convolutional(make())
     FastNormCallback().set_model(model)
     assert model.layers[0].compute_dtype == dtype

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras_fastnorm.backends.tensorflow.conv_native import Dense, Depthwise
 from support import NormPair, assert_close, forward_backward, normal, route_of, run_python
 
 from keras_fastnorm import notices
 from keras_fastnorm.backends.tensorflow import binding
-from keras_fastnorm.backends.tensorflow.conv_native import Dense, Depthwise
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.conv import Window

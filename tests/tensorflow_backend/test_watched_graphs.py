@@ -113,12 +113,12 @@ def test_a_subclassed_call_runs_one_backward_pass_for_each_norm():
     assert live_ops(training_trace(convert(subclassed())))["FastNormApplyGrad"] == 3
 
 
-def test_fused_layers_get_the_plan_that_converted_ones_do():
+def test_fused_layers_get_the_plan_that_converted_ones_do(native_for_any_shape):
     fused = convert(residual_network(fused=True))
     ours, converted = (live_ops(training_trace(m)) for m in (fused, convert(to_stock(fused))))
     assert {op: ours[op] for op in native(ours)} == {op: converted[op] for op in native(converted)}
-    # Five norms, and the two whose only use is a convolution once more.
-    assert ours["FastNormApply"] == 7
+    # Of five norms, the two whose only use is a convolution are never applied by themselves.
+    assert ours["FastNormApply"] == 3
 
 
 def in_cond(body, x):

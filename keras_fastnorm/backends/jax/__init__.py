@@ -3,9 +3,9 @@
 from typing import Any
 
 from keras_fastnorm.backends.base import Backend
-from keras_fastnorm.backends.jax import binding, devices, native, norm
+from keras_fastnorm.backends.jax import binding, derivatives, devices, native, norm
+from keras_fastnorm.native import library, tables
 from keras_fastnorm.ops import norm_reference
-from keras_fastnorm.ops.conv import ConvKernel
 from keras_fastnorm.ops.norm import NormKernel
 
 _NATIVE: dict[str, Any] = {"cpu_only": True, "compiles": True, "unavailable": binding.problem}
@@ -16,14 +16,8 @@ BACKEND = Backend(
         NormKernel("portable", norm.forward, norm.applies, plain=True),
         NormKernel("portable", norm_reference.forward, plain=True),
     ),
-    convolutions=(
-        ConvKernel(
-            "native",
-            native.conv,
-            lambda conv, around: conv.depthwise or around.differentiated,
-            native.obstacle_for_conv,
-            **_NATIVE,
-        ),
+    producers=tables.rows(
+        derivatives.BINDING, lambda: library.require().isa, "", native.obstacle, **_NATIVE
     ),
     native_problem=binding.problem,
     context=devices.context,

@@ -15,9 +15,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_fastnorm.backends.jax import plain
-from keras_fastnorm.native import library
-from keras_fastnorm.native.requests import Normalization, Request
+from keras_fastnorm.native import library, plain
+from keras_fastnorm.native.norms import Normalization
+from keras_fastnorm.native.requests import Request
 from keras_fastnorm.ops.epilogue import LINEAR
 
 TARGET = "keras_fastnorm"
@@ -45,12 +45,14 @@ def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
 
 def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
     """It starts only once the arrays `after` have been made."""
-    bare = request._replace(inputs=())
-    return list(_call.bind(*request.inputs, *after, request=bare, awaited=len(after)))
+    return list(_call.bind(*request.tensors, *after, request=request.bare(), awaited=len(after)))
+
+
+run_plainly = functools.partial(plain.run, lambda f, sources, dy: jax.vjp(f, *sources)[1](dy))
 
 
 def _plainly(*operands: Any, request: Request, awaited: int) -> list[Any]:
-    return plain.run(request._replace(inputs=operands[: len(operands) - awaited]))
+    return run_plainly(request.with_tensors(operands))
 
 
 _call = define("keras_fastnorm", _plainly)
@@ -59,7 +61,7 @@ _call = define("keras_fastnorm", _plainly)
 @_call.def_abstract_eval
 def _shapes(first: Any, *_: Any, request: Request, awaited: int) -> list[Any]:
     return [
-        jax.core.ShapedArray(output.shape, np.float32 if output.is_float32 else first.dtype)
+        jax.core.ShapedArray(output.shape, np.dtype(output.dtype or first.dtype))
         for output in request.outputs
     ]
 
@@ -82,8 +84,9 @@ def _lower_for_a_cpu(context: Any, *operands: Any, request: Request, awaited: in
     return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(request.overwrites))(
         *(context, *operands),
         name=request.name,
-        numbers=np.array(request.op.numbers, np.float64),
-        text=request.op.text,
+        numbers=np.array(request.numbers, np.float64),
+        text=request.text,
+        absent=np.int64(request.absent),
         awaited=np.int64(awaited),
     )
 

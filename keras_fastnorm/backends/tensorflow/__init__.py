@@ -5,7 +5,7 @@ from keras_fastnorm.backends.tensorflow import binding, context, devices, tables
 
 BACKEND = Backend(
     norms=tables.NORMS,
-    convolutions=tables.CONVOLUTIONS,
+    producers=tables.PRODUCERS,
     updates=tables.UPDATES,
     all_finite=tables.all_finite,
     native_problem=binding.problem,

@@ -36,6 +36,16 @@ def ops() -> ModuleType:
     return found
 
 
+def release_memory() -> None:
+    """What our ops keep for their outputs, where TensorFlow itself keeps none."""
+    if not isinstance(_load(), str):
+        ctypes.CDLL(_path(library.require())).fastnorm_trim_arena()
+
+
+def _path(core: library.Library) -> str:
+    return str(core.path.with_stem("libfastnorm_tensorflow"))
+
+
 def _load() -> ModuleType | str:
     with _lock:
         core = library.load()
@@ -48,7 +58,9 @@ def _open(core: library.Library) -> ModuleType | str:
         # Our library names no TensorFlow library, so the C API must be in the global scope.
         for framework in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*2*"):
             ctypes.CDLL(str(framework), mode=ctypes.RTLD_GLOBAL)
-        loaded: ModuleType = tf.load_op_library(str(core.path.with_stem("libfastnorm_tensorflow")))
+        loaded: ModuleType = tf.load_op_library(_path(core))
+        if not compat.onednn_is_on():
+            ctypes.CDLL(_path(core)).fastnorm_open_arena()
     except (OSError, AttributeError, tf.errors.OpError) as error:
         return f"the compiled library did not load ({error})"
     # No more threads than TensorFlow gives one op.

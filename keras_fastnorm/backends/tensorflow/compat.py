@@ -78,10 +78,23 @@ def with_gradient(
     gradient: Callable[[tf.Tensor], Sequence[tf.Tensor]],
 ) -> tf.Tensor:
     """Like `tf.custom_gradient` for tapes, but adds no node for Grappler's patterns to trip on."""
-    with record.stop_recording():
+    with unrecorded():
         output = function(*inputs)
-    record.record_operation("FastNormCustom", [output], list(inputs), gradient)
+    record_gradient([output], inputs, gradient)
     return output
+
+
+unrecorded = record.stop_recording
+
+
+def record_gradient(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
+) -> None:
+    record.record_operation("FastNormCustom", list(outputs), list(inputs), gradient)
+
+
+def is_taped(tensors: Sequence[tf.Tensor | None]) -> bool:
+    return bool(record.should_record_backprop([x for x in tensors if x is not None]))
 
 
 def tape_is_recording() -> bool:

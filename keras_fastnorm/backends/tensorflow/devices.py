@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_fastnorm.backends.base import Devices
-from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.backends.tensorflow import binding, compat
 from keras_fastnorm.compat import trainer_api
 
 
@@ -34,6 +34,9 @@ class TensorFlowDevices(Devices):
 
     def spans_processes(self, model: keras.Model) -> bool:
         return trainer_api.spans_workers(model.distribute_strategy)
+
+    def release(self) -> None:
+        binding.release_memory()
 
     def peak_during(self, work: Callable[[], object]) -> float:
         names = [device.name for device in tf.config.list_logical_devices("GPU")]

@@ -68,9 +68,6 @@ def _activation(op: Any) -> Activation:
     return Activation(name, float(op.get_attr("parameter")))
 
 
-tf.no_gradient("FastNormMovingMoments")
-
-
 @tf.RegisterGradient("FastNormMoments")
 def _moments_gradient(op: Any, dmean: Any, dvariance: Any) -> tf.Tensor:
     """(dmean + 2 * dvariance * (x - mean)) / n, which is a norm with a variance of 1."""

@@ -24,7 +24,9 @@ def forward(norm: Norm) -> Normalized:
     else:
         statistics = _shared_statistics(norm) if shared else _batch_statistics(norm)
     saved = _Saved((*statistics, *affine), norm.batch_statistics and not shared)
-    return Normalized(apply(norm, saved), saved)
+    # A tape keeps every eager op's output, so a recipe would save nothing there.
+    recipe = None if tf.executing_eagerly() else norm.recipe(*saved)
+    return Normalized(apply(norm, saved), saved, recipe)
 
 
 def apply(norm: Norm, saved: _Saved) -> tf.Tensor:
@@ -43,22 +45,18 @@ def apply(norm: Norm, saved: _Saved) -> tf.Tensor:
     )
 
 
-def extend(norm: Norm, saved: _Saved, earlier: tf.Tensor) -> tf.Tensor:
-    return norm_gradients.as_step_after(earlier, norm, lambda: apply(norm, saved))
+def extend(norm: Norm, saved: _Saved, earlier: tf.Tensor) -> Normalized:
+    y = norm_gradients.as_step_after(earlier, norm, lambda: apply(norm, saved))
+    return Normalized(y, saved, norm.recipe(*saved))
 
 
 def _batch_statistics(norm: Norm) -> tuple[tf.Tensor, tf.Tensor]:
-    ops = binding.ops()
-    x = tf.stop_gradient(norm.x)
-    handles = _writable_handles(norm)
-    if handles:
+    mean, variance = norm.moments or _moments(norm, tf.stop_gradient(norm.x))
+    if handles := _writable_handles(norm):
         keep = float(norm.momentum)
-        mean, variance = ops.fast_norm_moving_moments(
-            *handles, x, axis=norm.axis, keep=keep, rate=1.0 - keep
-        )
-        return mean, variance
-    mean, variance = _moments(norm, x)
-    moving.update(norm, mean, variance)
+        binding.ops().fast_norm_move(*handles, mean, variance, keep=keep, rate=1.0 - keep)
+    else:
+        moving.update(norm, mean, variance)
     return mean, variance
 
 

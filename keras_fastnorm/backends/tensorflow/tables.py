@@ -1,5 +1,6 @@
 """TensorFlow's kernels for each op, the best first."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ import tensorflow as tf
 from keras_fastnorm.backends.tensorflow import (
     all_reduce,
     binding,
+    calls,
     context,
-    conv_gradients,
-    conv_native,
+    conv_framework,
     conv_small,
     norm_framework,
     norm_native,
@@ -19,10 +20,12 @@ from keras_fastnorm.backends.tensorflow import (
     update_framework,
     update_native,
 )
+from keras_fastnorm.native import library, tables
 from keras_fastnorm.ops import kernels, norm_reference, update
-from keras_fastnorm.ops.conv import SMALL_MAP, ConvKernel
+from keras_fastnorm.ops.conv import SMALL_MAP, Conv
 from keras_fastnorm.ops.kernels import Kernel
 from keras_fastnorm.ops.norm import Norm, Normalized, NormKernel, fused_obstacle
+from keras_fastnorm.ops.producer import ProducerKernel
 from keras_fastnorm.ops.update import UpdateKernel
 
 _NATIVE: dict[str, Any] = {"cpu_only": True, "unavailable": binding.problem}
@@ -43,7 +46,6 @@ NORMS = (
         "native",
         norm_native.forward,
         obstacle=fused_obstacle,
-        recompute=norm_native.apply,
         extend=norm_native.extend,
         **_NATIVE,
     ),
@@ -51,48 +53,31 @@ NORMS = (
     NormKernel("portable", _portable_norm, plain=True),
 )
 
-CONVOLUTIONS = (
-    ConvKernel(
+PRODUCERS = tables.rows(calls.BINDING, lambda: library.require().isa, "TensorFlow", **_NATIVE)
+PRODUCERS[Conv] = (
+    ProducerKernel(
         "portable",
         conv_small.product,
         conv_small.has_one_output,
         note=f"{SMALL_MAP}: a matrix product",
         **_SMALL,
     ),
-    ConvKernel(
+    ProducerKernel(
         "portable",
         conv_small.padded,
         conv_small.applies,
         note=f"{SMALL_MAP}: padded first",
         **_SMALL,
     ),
-    ConvKernel(
-        "native",
-        conv_native.depthwise,
-        lambda conv, _: conv.depthwise,
-        conv_native.obstacle,
-        **_NATIVE,
-    ),
-    ConvKernel(
-        "native",
-        conv_native.dense,
-        lambda conv, around: around.differentiated and not conv.depthwise,
-        conv_native.obstacle,
-        note="only in training",
-        **_NATIVE,
-    ),
-    ConvKernel(
-        "framework",
-        conv_gradients.by_framework,
-        lambda conv, around: around.differentiated and not conv.depthwise and bool(conv.remake),
-    ),
+    *PRODUCERS[Conv],
+    ProducerKernel("framework", conv_framework.forward, conv_framework.applies),
 )
 
 UPDATES = (
     UpdateKernel(
         "native",
         update_native.forward,
-        obstacle=update_batch.obstacle,
+        obstacle=functools.partial(update_batch.obstacle, natively=True),
         whole_step=update_native.whole_step,
         **_NATIVE,
     ),

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.backends.tensorflow import compat, context
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import optimizer_api
-from keras_fastnorm.ops import update
+from keras_fastnorm.ops import update, update_rules
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import is_dense
 from keras_fastnorm.ops.update import Step
@@ -74,7 +74,15 @@ def _place(optimizer: keras.Optimizer, variable: Any) -> str | None:
     return place
 
 
-def obstacle(step: Step, _: Context) -> str:
+def takes_slices(optimizer: keras.Optimizer) -> bool:
+    """For the native kernel. With the other rules Keras touches only their rows, which is less."""
+    return context.replicas() == 1 and update_rules.rule_of(optimizer).kernel not in (
+        "sgd",
+        "adagrad",
+    )
+
+
+def obstacle(step: Step, _: Context, natively: bool = False) -> str:
     """Why none of a step can be fused, or an empty string."""
     if reason := update.fused_obstacle(step):
         return reason
@@ -85,14 +93,15 @@ def obstacle(step: Step, _: Context) -> str:
         if step.variables and tf.distribute.in_cross_replica_context():
             return "called outside `strategy.run`"
     accumulates = step.optimizer.gradient_accumulation_steps  # which makes gradients dense
+    any_gradient = accumulates or (natively and takes_slices(step.optimizer))
     pairs = zip(step.gradients, fusable(step.optimizer, step.variables), strict=True)
-    some = any((accumulates or is_dense(g)) and fits for g, fits in pairs)
+    some = any((any_gradient or is_dense(g)) and fits for g, fits in pairs)
     return "" if some or not step.variables else f"all its variables are {_LEFT}"
 
 
-def share(step: Step, fused_update: Callable[[Batch, Any], object]) -> str:
+def share(step: Step, fused_update: Callable[[Batch, Any], object], slices: bool = False) -> str:
     """Updates what `fused_update` can take by it, and the rest by Keras' own code."""
-    fused, rest = split(step.optimizer, step.gradients, step.variables)
+    fused, rest = split(step.optimizer, step.gradients, step.variables, slices)
     if fused:
         fused_update(fused, step.rate)
     return leave(rest, step.rate)
@@ -107,19 +116,19 @@ def leave(rest: Batch, rate: Any) -> str:
 
 
 def split(
-    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any]
+    optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any], slices: bool
 ) -> tuple[Batch, Batch]:
-    """Dense gradients of float32 variables, and the rest.
-
-    Sparse gradients stay with Keras, whose rules treat repeated indices in ways of their own.
-    """
+    """Float32 variables whose gradients are dense, or `slices` if those will do; and the rest."""
     fused, rest = Batch(optimizer), Batch(optimizer)
     seen: set[int] = set()
     verdicts = fusable(optimizer, variables)
     for gradient, variable, fits in zip(gradients, variables, verdicts, strict=True):
         # A variable that is listed twice takes two steps, one after the other.
-        if not fits or not is_dense(gradient) or id(backing(variable)) in seen:
+        if not fits or id(backing(variable)) in seen:
             batch = rest
+        elif not is_dense(gradient):
+            sliced = isinstance(gradient, tf.IndexedSlices) and gradient.dtype == tf.float32
+            batch = fused if slices and sliced else rest
         else:
             gradient = float32(gradient)
             # Keras lets a gradient broadcast.

@@ -14,14 +14,16 @@ from keras_fastnorm.ops.update import Step, clipping_of
 
 
 def forward(step: Step) -> str:
-    return update_batch.share(step, _update)
+    return update_batch.share(step, _update, update_batch.takes_slices(step.optimizer))
 
 
 def whole_step(step: Step) -> str | None:
     optimizer, gradients, scale = step.optimizer, step.gradients, step.loss_scale
     if optimizer.gradient_accumulation_steps:  # adding to the accumulator makes them dense
         gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-    fused, rest = update_batch.split(optimizer, gradients, step.variables)
+    fused, rest = update_batch.split(
+        optimizer, gradients, step.variables, update_batch.takes_slices(optimizer)
+    )
     if not _can_take_whole_step(optimizer, fused, rest):
         return None
     if scale is not None:
@@ -101,10 +103,13 @@ def _update(
         weight_decay is not None and optimizer_api.decays(optimizer, variable)
         for variable in batch.variables
     )
+    sparse = [isinstance(gradient, tf.IndexedSlices) for gradient in batch.gradients]
+    pairs = list(zip(batch.gradients, sparse, strict=True))
+    gradients = [g.values if is_sparse else g for g, is_sparse in pairs]
     return binding.ops().fast_norm_update(
         variables=batch.handles(),
         state=[handle for handles in batch.slot_handles(slots) for handle in handles],
-        gradients=all_reduce.sum_in_packs(batch.gradients, [v.shape for v in batch.variables]),
+        gradients=all_reduce.sum_in_packs(gradients, [v.shape for v in batch.variables]),
         coefficients=[float32(value) for value in rule.coefficients(rate)],
         learning_rate=rate,
         loss_scale=float32(loss_scale),
@@ -112,6 +117,8 @@ def _update(
         clip=float32(clip),
         other_squares=other_squares,
         due=due,
+        indices=[tf.cast(g.indices, tf.int64) for g, is_sparse in pairs if is_sparse],
+        sparse="".join("01"[flag] for flag in sparse),
         rule=rule.kernel,
         decays="".join("01"[flag] for flag in decays),
         clipping=clipping,

@@ -11,22 +11,25 @@ from keras_fastnorm.backends.torch import (
     compat,
     context,
     conv,
-    conv_native,
     devices,
+    functions,
     launch,
     moving,
     norm,
     norm_fused,
     norm_trial,
+    sample_norm_trial,
     trials,
     update,
     update_fused,
     update_trial,
 )
+from keras_fastnorm.native import tables
 from keras_fastnorm.ops import norm_reference
-from keras_fastnorm.ops.conv import ConvKernel
+from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.norm import NormKernel
+from keras_fastnorm.ops.producer import ProducerKernel, SampleNorm
 from keras_fastnorm.ops.update import UpdateKernel, reference
 
 _NATIVE: dict[str, Any] = {"unavailable": binding.problem, "compiles": True, "cpu_only": True}
@@ -42,6 +45,29 @@ def _on_a_cpu(spec: Any, here: Context) -> bool:
     return here.on_cpu
 
 
+_PRODUCERS = tables.rows(
+    functions.NATIVE,
+    binding.isa,
+    "PyTorch",
+    context.producer_obstacle,
+    applies=_on_a_cpu,
+    **_NATIVE,
+)
+_PRODUCERS[Conv] += (
+    ProducerKernel(
+        "framework", conv.forward, conv.applies, conv.obstacle, compiles=True, bias_is_a_pass=True
+    ),
+)
+_PRODUCERS[SampleNorm] += (
+    ProducerKernel(
+        "triton",
+        sample_norm_trial.forward,
+        obstacle=sample_norm_trial.obstacle,
+        ends_blocks=True,
+        **_TRITON,
+    ),
+)
+
 BACKEND = Backend(
     norms=(
         NormKernel("native", norm_fused.natively, _on_a_cpu, norm_fused.obstacle, **_NATIVE),
@@ -49,27 +75,7 @@ BACKEND = Backend(
         NormKernel("framework", norm.forward, obstacle=norm.obstacle),
         NormKernel("portable", norm_reference.forward, plain=True),
     ),
-    convolutions=(
-        ConvKernel(
-            "native",
-            conv_native.forward,
-            lambda conv, here: here.on_cpu and conv.depthwise,
-            conv_native.obstacle,
-            bias_is_a_pass=True,
-            **_NATIVE,
-        ),
-        ConvKernel(
-            "native",
-            conv_native.forward,
-            lambda conv, here: here.on_cpu and here.differentiated and not conv.depthwise,
-            conv_native.obstacle,
-            note="only in training",
-            **_NATIVE,
-        ),
-        ConvKernel(
-            "framework", conv.forward, obstacle=conv.obstacle, compiles=True, bias_is_a_pass=True
-        ),
-    ),
+    producers=_PRODUCERS,
     updates=(
         UpdateKernel(
             "native",

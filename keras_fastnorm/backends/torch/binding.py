@@ -13,7 +13,7 @@ from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.native import library
 from keras_fastnorm.native.requests import Request
 
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4}
 _OTHER_DTYPE = 3
 
 # An attribute of a gradient that only the norm which gets it next can see.
@@ -40,19 +40,26 @@ def _library() -> tuple[library.Library, int]:
     return core, cgroups.cores()
 
 
-def run(request: Request, spare: Tensor | None = None) -> list[Tensor]:
+def run(request: Request, after: Sequence[Any] = (), spare: Tensor | None = None) -> list[Tensor]:
     """`spare` becomes the first output. Memory that has just been used is quicker to write."""
-    like, made = request.inputs[0], [] if spare is None else [spare]
-    for shape, is_float32 in request.outputs[len(made) :]:
-        made.append(like.new_empty(shape, dtype=torch.float32 if is_float32 else None))
-    call(request.name, request.inputs, made, request.op.numbers, request.op.text)
+    made = new_outputs(request) if spare is None else [spare, *new_outputs(request, 1)]
+    call(request.name, request.inputs, made, request.numbers, request.text)
     return made
+
+
+def new_outputs(request: Request, first: int = 0) -> list[Tensor]:
+    new = request.inputs[0].new_empty
+    return [
+        new(y.shape, dtype=y.dtype and getattr(torch, y.dtype)) for y in request.outputs[first:]
+    ]
 
 
 def call(
     name: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float], text: str
 ) -> None:
-    """Writes into `outputs`."""
+    """Writes into `outputs`. An input that is left out is None."""
+    absent = sum(1 << index for index, x in enumerate(inputs) if x is None)
+    inputs = [x for x in inputs if x is not None]
     for x in (*inputs, *outputs):
         if not x.is_cpu or x.layout != torch.strided:
             raise ValueError(f"Expected dense tensors on the CPU. Received: {x.layout}, {x.device}")
@@ -61,7 +68,7 @@ def call(
     dense = [x.resolve_neg().contiguous() for x in inputs]
     core, cores = _library()
     core.set_threads(min(torch.get_num_threads(), cores))
-    core.call(name, _buffers(dense), _buffers(outputs), numbers, text)
+    core.call(name, _buffers(dense), _buffers(outputs), numbers, text, absent)
 
 
 def _buffers(tensors: Sequence[Tensor]) -> list[library.Buffer]:

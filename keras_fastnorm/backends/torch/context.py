@@ -8,6 +8,7 @@ import torch
 from keras_fastnorm.backends.torch import compat, launch
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops.kernels import Context
+from keras_fastnorm.ops.producer import Producer
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
@@ -36,6 +37,17 @@ def obstacle(operands: Sequence[Any]) -> str:
     if any(type(x) not in ORDINARY for x in tensors):
         return "a tensor is of a subclass"
     return "its tensors are on several devices" if len({x.device for x in tensors}) > 1 else ""
+
+
+def producer_obstacle(spec: Producer) -> str:
+    if compat.is_autocasting():
+        return "torch.autocast is on"
+    if 0 in spec.x.shape:
+        return "an empty batch"
+    weights = [
+        getattr(spec, name, None) for name in ("kernel", "pointwise", "bias", "gamma", "beta")
+    ]
+    return obstacle([spec.x, spec.other, spec.residual, *weights])
 
 
 def is_capturing() -> bool:

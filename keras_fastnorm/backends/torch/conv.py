@@ -9,24 +9,31 @@ from keras_fastnorm.backends.torch import context
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.kernels import Context
+from keras_fastnorm.ops.producer import Produced
 
 
 def obstacle(conv: Conv, _: Context) -> str:
     return context.obstacle([conv.x, conv.kernel, conv.bias])
 
 
-def forward(conv: Conv) -> Any:
-    x, rows, columns = conv.x, conv.rows, conv.columns
+def applies(conv: Conv, _: Context) -> bool:
+    return conv.windows is not None
+
+
+def forward(conv: Conv) -> Produced:
+    assert conv.windows is not None
+    x, (rows, columns) = conv.x, conv.windows
     kernel, bias = keras_api.values_of((conv.kernel, conv.bias))
     if bias is not None:
         bias = bias.to(x.dtype)
-    if rows.kernel == columns.kernel == 1 and not conv.depthwise:
+    unpadded = not (rows.before or columns.before or rows.after or columns.after)
+    if rows.kernel == columns.kernel == 1 and not conv.depthwise and unpadded:
         # As a matrix, the kernel needs no transposing.
         if rows.stride > 1 or columns.stride > 1:
             x = x[:, :: rows.stride, :: columns.stride]
         x, kernel = x.contiguous().view(-1, x.shape[3]), kernel.to(x.dtype).squeeze((0, 1))
         y = x @ kernel if bias is None else torch.addmm(bias, x, kernel)
-        return y.view(conv.x.shape[0], rows.outputs, columns.outputs, kernel.shape[1])
+        return Produced(y.view(conv.x.shape[0], rows.outputs, columns.outputs, kernel.shape[1]))
     padding = (rows.before, columns.before)
     if not (rows.is_symmetric and columns.is_symmetric):
         x = functional.pad(x, (0, 0, columns.before, columns.after, rows.before, rows.after))
@@ -34,7 +41,7 @@ def forward(conv: Conv) -> Any:
     kernel = _Arranged.apply(kernel, conv.depthwise, x.dtype)
     strides, groups = (rows.stride, columns.stride), x.shape[3] if conv.depthwise else 1
     y = torch.conv2d(x.contiguous().permute(0, 3, 1, 2), kernel, bias, strides, padding, 1, groups)
-    return y.permute(0, 2, 3, 1)
+    return Produced(y.permute(0, 2, 3, 1))
 
 
 class _Arranged(torch.autograd.Function):

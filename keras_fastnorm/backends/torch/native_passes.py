@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keras_fastnorm.backends.torch import binding
-from keras_fastnorm.native.requests import Normalization
+from keras_fastnorm.native.norms import Normalization
 from keras_fastnorm.ops.epilogue import Activation
 
 
@@ -15,7 +15,7 @@ def _op(settings: Any) -> Normalization:
     return Normalization(settings.axis, settings.epsilon, activation, settings.training)
 
 
-def _vectors(statistics: Tensor, gamma: Any, beta: Any, bias: Any, settings: Any) -> list[Tensor]:
+def vectors_of(statistics: Tensor, gamma: Any, beta: Any, bias: Any, settings: Any) -> list[Tensor]:
     mean, variance = statistics[0], statistics[1]
     mean = mean if bias is None or settings.training else mean - bias
     gamma = torch.ones_like(mean) if gamma is None else gamma.float()
@@ -23,7 +23,7 @@ def _vectors(statistics: Tensor, gamma: Any, beta: Any, bias: Any, settings: Any
 
 
 def forward(
-    inputs: tuple, moving: tuple[Tensor, Tensor], in_place: bool, settings: Any
+    inputs: tuple, moving: tuple[Tensor, Tensor], in_place: bool, settings: Any, moments: Any = None
 ) -> tuple[Tensor, Tensor]:
     """Its statistics are x's mean and variance, and a frozen norm's 1 / deviation."""
     (x, residual, gamma, beta, bias), op = inputs, _op(settings)
@@ -31,7 +31,10 @@ def forward(
     statistics = x.new_zeros((5 if returns_moving else 3, len(moving[0])), dtype=torch.float32)
     mean, variance, inverse, *new = statistics.unbind()
     if settings.training:
-        binding.call("moments", [x], [mean, variance], op.numbers, "")
+        if moments:
+            torch.stack(moments, out=statistics[:2])
+        else:
+            binding.call("moments", [x], [mean, variance], op.numbers, "")
         for target, old in zip(new, moving, strict=False):
             target.copy_(old)
         _move(mean if bias is None else mean + bias, variance, new or moving, settings.momentum)
@@ -39,8 +42,8 @@ def forward(
         mean.copy_(moving[0])
         torch.rsqrt(variance.copy_(moving[1]) + settings.epsilon, out=inverse)
     added = [] if residual is None else [residual]
-    vectors = _vectors(statistics, gamma, beta, bias, settings)
-    return binding.run(op.forward(x, vectors, *added))[0], statistics
+    vectors = vectors_of(statistics, gamma, beta, bias, settings)
+    return binding.run(op.forward(x, *vectors, *added))[0], statistics
 
 
 def _move(mean: Tensor, variance: Tensor, moving: Any, momentum: float) -> None:
@@ -50,17 +53,14 @@ def _move(mean: Tensor, variance: Tensor, moving: Any, momentum: float) -> None:
         target.copy_(values)  # which also tells autograd of the change
 
 
-def remake(x: Tensor, gamma: Any, beta: Any, bias: Any, statistics: Any, settings: Any) -> Tensor:
-    vectors = _vectors(statistics, gamma, beta, bias, settings)
-    return binding.run(_op(settings).forward(x, vectors))[0]
-
-
 def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, Any, Any]:
     x, residual, y, gamma, beta, bias, statistics = saved
-    vectors = _vectors(statistics, gamma, beta, bias, settings)
+    vectors = vectors_of(statistics, gamma, beta, bias, settings)
     kept = [t for t in (residual, y) if t is not None]
     spare = dy if vars(dy).pop(binding.SPARE, False) else None
-    dx, dgamma, dbeta, *dz = binding.run(_op(settings).backward(x, vectors, dy, *kept), spare)
+    dx, dgamma, dbeta, *dz = binding.run(
+        _op(settings).gradients([x, *vectors, *kept], dy), (), spare
+    )
     # The batch's mean takes the bias out.
     dbias = torch.zeros_like(dbeta) if settings.training else dbeta * vectors[2] * statistics[2]
     return dx, dz[0] if dz else None, torch.stack([dgamma, dbeta, dbias])

@@ -39,18 +39,16 @@ def obstacle(norm: Norm, here: Context) -> str:
 
 def by_triton(norm: Norm) -> Normalized:
     if norm.axis == norm.rank - 1:
-        return Normalized(_forward(norm, norm.x, norm.epilogue.residual, norm.axis, False)[0])
+        return Normalized(_forward(norm, norm.x, norm.epilogue.residual, norm.axis, False).y)
     x, residual = (t if t is None else t.movedim(norm.axis, -1) for t in (norm.x, norm.epilogue[0]))
-    return Normalized(_forward(norm, x, residual, norm.rank - 1, False)[0].movedim(-1, norm.axis))
+    return Normalized(_forward(norm, x, residual, norm.rank - 1, False).y.movedim(-1, norm.axis))
 
 
 def natively(norm: Norm) -> Normalized:
-    y, recipe = _forward(norm, norm.x, norm.epilogue.residual, norm.axis, True)
-    return Normalized(y, recipe=recipe)
+    return _forward(norm, norm.x, norm.epilogue.residual, norm.axis, True)
 
 
-def _forward(norm: Norm, x: Tensor, residual: Any, axis: int, native: bool) -> tuple[Tensor, Any]:
-    """Gives y, and perhaps the arguments of `remake`."""
+def _forward(norm: Norm, x: Tensor, residual: Any, axis: int, native: bool) -> Normalized:
     variables, activation = (norm.moving_mean, norm.moving_variance), norm.epilogue.activation
     weights = keras_api.values_of((norm.gamma, norm.beta, norm.bias, *variables))
     numbers = float(norm.momentum), float(norm.epsilon), float(activation.parameter)
@@ -61,18 +59,12 @@ def _forward(norm: Norm, x: Tensor, residual: Any, axis: int, native: bool) -> t
         if norm.batch_statistics:
             for variable, new in zip(variables, statistics.detach()[3:], strict=True):
                 variable.assign(new)
-        return y, None
-    y = _in_place(x, residual, *weights, settings)
-    if residual is not None or y.grad_fn is None:
-        return y, None
-    return y, (settings, (x, *weights[:3], y.grad_fn.statistics))
-
-
-def remake(inputs: Any, settings: Settings, plainly: bool) -> Tensor:
-    if not plainly:
-        return native_passes.remake(*inputs, settings)  # type: ignore[call-arg]
-    activation = Activation(settings.activation, settings.parameter)
-    return activation(_plain(*inputs, settings)).to(inputs[0].dtype)  # type: ignore[call-arg]
+        return Normalized(y)
+    y = _in_place(x, residual, *weights, settings, norm.moments if native else None)
+    if not native or y.grad_fn is None:
+        return Normalized(y)
+    vectors = native_passes.vectors_of(y.grad_fn.statistics, *weights[:3], settings)  # type: ignore[call-arg]
+    return Normalized(y, recipe=norm.recipe(vectors, norm.batch_statistics))
 
 
 def _plain(x: Any, gamma: Any, beta: Any, bias: Any, statistics: Any, settings: Settings) -> Tensor:
@@ -103,16 +95,15 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, mean, variance, settings = arguments
-        y, ctx.statistics = _PASSES[settings.native].forward(
-            inputs, (mean, variance), True, settings
-        )
+        *inputs, mean, variance, settings, moments = arguments
+        passes, known = _PASSES[settings.native], [moments] if moments else []
+        y, ctx.statistics = passes.forward(inputs, (mean, variance), True, settings, *known)
         _save(ctx, inputs, y, ctx.statistics, settings)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        return (*_backward(ctx, dy, compat.is_under_dynamo()), None, None, None)
+        return (*_backward(ctx, dy, compat.is_under_dynamo()), None, None, None, None)
 
 
 _in_place = compat.quick_apply(_InPlace)

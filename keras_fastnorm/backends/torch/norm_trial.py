@@ -16,9 +16,6 @@ from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.norm import Norm, Normalized
 from keras_fastnorm.ops.tensors import dtype_of
 
-# A tensor is timed as one of half the next size. Past the last, only bandwidth counts.
-_SIZES = [4**power for power in range(8, 14)]
-
 
 class _Variant(NamedTuple):
     """All that a kernel is compiled for."""
@@ -40,11 +37,7 @@ def obstacle(norm: Norm, here: Context) -> str:
         return "its channels are not last"
     if not torch.is_tensor(norm.x):  # a stand-in
         return ""
-    count = norm.x.numel()
-    size = _SIZES[-1]
-    for limit in _SIZES[-2::-1]:  # by comparisons, which leave a compiler's sizes symbolic
-        if count <= limit:
-            size = limit
+    size = trials.size_class(norm.x.numel())
     flags = [x is not None for x in (norm.epilogue.residual, norm.gamma, norm.beta, norm.bias)]
     variant = dtype_of(norm.x), norm.batch_statistics, norm.epilogue.activation.name, *flags
     return _verdict(str(norm.x.device), size, *variant, norm.channels)

@@ -21,6 +21,8 @@ Contenders = Callable[[], tuple[Run, Run]]
 # Of the root mean square. It allows for bfloat16, and for an element on the other side of a kink.
 _TOLERANCE = 0.01
 _ROUNDS, _CALLS = 5, 4
+# A tensor is timed as one of half the next size. Past the last, only bandwidth counts.
+_SIZES = [4**power for power in range(8, 14)]
 
 _checks: dict[Hashable, str] = {}
 _races: dict[Hashable, str] = {}
@@ -28,6 +30,14 @@ _races: dict[Hashable, str] = {}
 
 def applies(spec: Any, here: kernels.Context) -> bool:
     return not here.on_cpu or kernels.forced() == ROUTE
+
+
+def size_class(count: int, limits: Sequence[int] = _SIZES) -> int:
+    size = limits[-1]
+    for limit in limits[-2::-1]:  # by comparisons, which leave a compiler's sizes symbolic
+        if count <= limit:
+            size = limit
+    return size
 
 
 def verdict(

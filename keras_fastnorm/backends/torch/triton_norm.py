@@ -35,7 +35,7 @@ def tiling(shape: tuple[int, ...]) -> Tiling:
     return Tiling(math.ceil(rows / span), blocks, sizes, (align, width, height))
 
 
-def _dense(x: Any) -> Any:
+def aligned(x: Any) -> Any:
     """As the kernels read it: in order, from a multiple of 16 bytes."""
     if x is None or (x.is_contiguous() and not x.data_ptr() % 16):
         return x
@@ -50,7 +50,7 @@ def forward(
     New moving statistics that are not made in place are two more rows of those.
     """
     x, residual, *weights = inputs
-    x, residual, kernels = _dense(x), _dense(residual), launch.kernels("norm")
+    x, residual, kernels = aligned(x), aligned(residual), launch.kernels("norm")
     chunks, blocks, sizes, constants = tiling(x.shape)
     y, parts, channels = torch.empty_like(x), None, x.shape[-1]
     returns_moving = settings.training and not in_place
@@ -70,7 +70,7 @@ def forward(
 def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, Any, Any]:
     """Gives dx; the residual's gradient, unless that is dy; and those of gamma, beta and bias."""
     x, residual, y, gamma, beta, _, statistics = saved
-    dy, x, residual, kernels = _dense(dy), _dense(x), _dense(residual), launch.kernels("norm")
+    dy, x, residual, kernels = aligned(dy), aligned(x), aligned(residual), launch.kernels("norm")
     chunks, blocks, sizes, constants = tiling(x.shape)
     activation, training = settings.activation, settings.training
     dx, parts = torch.empty_like(x), statistics.new_empty((2 * chunks, x.shape[-1]))

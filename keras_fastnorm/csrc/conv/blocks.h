@@ -1,9 +1,5 @@
-// What the dense convolutions share: cuts, scratch memory, and their weights as a matrix.
+// What the dense convolutions share: their weights as a matrix, and the places of their outputs.
 #pragma once
-
-#include <algorithm>
-#include <cstdint>
-#include <memory>
 
 #include "conv/conv.h"
 #include "conv/table.h"
@@ -13,91 +9,64 @@ namespace fastnorm {
 // A multiple of every instruction set's panel width.
 constexpr int kColumnUnit = 2 * kMaxLanes;
 
-inline int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
-
-// An odd number of cache lines: rows this far apart spread over the cache's sets.
-inline int64_t spread(int64_t size) { return (ceil_div(size, kMaxLanes) | 1) * kMaxLanes; }
-
-// [0, size) in `count` pieces of nearly equal length, a multiple of `unit`.
-struct Cut {
-  int64_t size, length, count;
-
-  Cut(int64_t total, int64_t pieces, int64_t unit)
-      : size(total),
-        length(round_up(ceil_div(total, pieces), unit)),
-        count(ceil_div(total, length)) {}
-  static Cut at_most(int64_t total, int64_t longest, int64_t unit) {
-    return Cut(total, ceil_div(total, longest), unit);
-  }
-  int64_t begin(int64_t i) const { return i * length; }
-  int64_t end(int64_t i) const { return std::min(size, (i + 1) * length); }
-  int width(int64_t i) const { return static_cast<int>(end(i) - begin(i)); }
-};
-
-// Uninitialized, and aligned to a cache line.
-class Scratch {
- public:
-  explicit Scratch(int64_t size = 0) { reserve(size); }
-  // Loses the contents if it has to grow.
-  float* reserve(int64_t size) {
-    if (size > size_) storage_.reset(new float[size + kMaxLanes]), size_ = size;
-    return data();
-  }
-  float* data() const {
-    return storage_.get() + (-reinterpret_cast<uintptr_t>(storage_.get()) % 64) / sizeof(float);
-  }
-
- private:
-  std::unique_ptr<float[]> storage_;
-  int64_t size_ = 0;
-};
-
-// For use within one task.
-inline float* task_scratch(int64_t size) {
-  static thread_local Scratch scratch;
-  return scratch.reserve(size);
-}
-
-// Weights seen as [rows, columns, channels, filters]. Other strides flip, thin and transpose
-// them, which turns an input gradient into convolutions.
+// Weights seen as [planes, rows, columns, channels, filters], for each group. Other strides flip,
+// thin and transpose them, which turns an input gradient into convolutions.
 struct Weights {
   const float* data;
-  int64_t row_stride, column_stride, channel_stride, filter_stride;
+  int64_t plane_stride, row_stride, column_stride, channel_stride, filter_stride, group_stride;
 
-  // Part of one tap, to be packed into panels of `depth` rows.
-  Matrix part(int64_t row, int64_t column, int64_t channel, int channels, int64_t filter,
-              int filters, int depth) const {
-    const int64_t tap = row * row_stride + column * column_stride;
-    const float* first = data + tap + channel * channel_stride + filter * filter_stride;
+  const float* at(int64_t plane, int64_t row, int64_t column) const {
+    return data + plane * plane_stride + row * row_stride + column * column_stride;
+  }
+  // Part of a tap, to be packed into panels of `depth` rows.
+  Matrix part(const float* tap, int64_t channel, int channels, int64_t filter, int filters,
+              int depth) const {
+    const float* first = tap + channel * channel_stride + filter * filter_stride;
     return {first, channel_stride, filter_stride, channels, filters, depth};
   }
 };
 
-// Where a convolution's output pixels lie.
-struct Outputs {
-  float* data;
-  int64_t image_stride, row_stride, column_stride;
+// Steps through [images, planes, rows, columns].
+struct Cursor {
+  int64_t planes, rows, columns, image, plane, row, column;
 
-  float* at(int64_t image, int64_t row, int64_t column) const {
-    return data + image * image_stride + row * row_stride + column * column_stride;
+  Cursor(int64_t depth, int64_t height, int64_t width, int64_t index)
+      : planes(depth),
+        rows(height),
+        columns(width),
+        image(index / width / height / depth),
+        plane(index / width / height % depth),
+        row(index / width % height),
+        column(index % width) {}
+  // Through a convolution's outputs.
+  Cursor(const Conv& conv, int64_t pixel)
+      : Cursor(conv.planes.outputs, conv.rows.outputs, conv.columns.outputs, pixel) {}
+
+  // Calls visit(how many came before, how many there are) for the next `count`, a row at a time.
+  template <class Visit>
+  void for_each_run(int64_t count, Visit visit) {
+    for (int64_t done = 0, length; done < count; done += length) {
+      length = std::min(count - done, columns - column);
+      visit(done, static_cast<int>(length));
+      if ((column += length) < columns) continue;
+      column = 0;
+      if (++row == rows) row = 0, ++plane;
+      if (plane == planes) plane = 0, ++image;
+    }
   }
 };
 
-// Steps through [images, rows, columns].
-struct Cursor {
-  int64_t rows, columns, image, row, column;
+// Where a convolution's output pixels lie, within its sink.
+struct Outputs {
+  Sink& sink;
+  float* data;
+  int64_t image_stride, plane_stride, row_stride, column_stride;
 
-  Cursor(int64_t height, int64_t width, int64_t index)
-      : rows(height),
-        columns(width),
-        image(index / width / height),
-        row(index / width % height),
-        column(index % width) {}
-  void advance() {
-    if (++column < columns) return;
-    column = 0;
-    if (++row == rows) row = 0, ++image;
+  float* at(int64_t image, int64_t plane, int64_t row, int64_t column) const {
+    return data + image * image_stride + plane * plane_stride + row * row_stride +
+           column * column_stride;
   }
+  float* at(const Cursor& c) const { return at(c.image, c.plane, c.row, c.column); }
 };
 
 }  // namespace fastnorm

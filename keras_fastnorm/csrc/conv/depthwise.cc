@@ -3,12 +3,13 @@
 #include "conv/depthwise.h"
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "conv/table.h"
 #include "core/thread_pool.h"
 
-namespace fastnorm {
+namespace fastnorm::depthwise {
 namespace {
 
 // Along one axis: `count` targets, a fixed step apart, that use the same kernel positions.
@@ -30,11 +31,10 @@ struct Axis {
     for (int target = 0; target < targets; ++target) {
       Span& span = singles.emplace_back(Span{target, 1, {}, {}});
       for (int k = 0; k < w.kernel; ++k) {
-        const int64_t at =
-            transposed ? int64_t{target} + w.before - k : int64_t{target} * w.stride - w.before + k;
-        if (at < 0 || at % target_step != 0 || at / target_step >= sources) continue;
+        const int64_t at = transposed ? w.output(target, k) : w.input(target, k);
+        if (at < 0 || at >= sources) continue;
         span.positions.push_back(k);
-        span.sources.push_back(static_cast<int>(at / target_step));
+        span.sources.push_back(static_cast<int>(at));
       }
     }
   }
@@ -57,98 +57,154 @@ struct Axis {
 // Cuts the target's rows into tasks, by the shape alone, and each row into strips.
 class Strips {
  public:
-  Strips(const Depthwise& conv, bool transposed)
+  Strips(const Conv& conv, const Source& source, bool transposed)
       : conv_(conv),
+        source_(source),
         rows_(conv.rows, transposed),
         columns_(conv.columns, transposed),
         spans_(columns_.spans()),
-        total_rows_(conv.images * rows_.targets),
-        task_rows_(std::max(kTaskPixels / std::max(columns_.targets, 1), total_rows_ / kMaxTasks) +
-                   1) {}
+        tasks_(Cut::at_most(conv.images * rows_.targets, task_rows(), 1)) {}
 
-  int64_t tasks() const { return (total_rows_ + task_rows_ - 1) / task_rows_; }
+  int64_t tasks() const { return tasks_.count; }
+  int width() const { return columns_.targets; }
 
-  // Calls visit(strip, offset of its first target, task).
-  template <class Visit>
-  void run(Visit visit) const {
-    const int64_t channels = conv_.channels;
+  // Calls visit(strip, its sources, offset of its first target, task), and after each row
+  // finish(offset of its first target, task).
+  template <class Visit, class Finish>
+  void run(Visit visit, Finish finish) const {
+    const int64_t channels = source_.channels();
     parallel_for(tasks(), [&](int64_t task) {
+      Lines lines(source_, columns_.sources, conv_.rows.kernel);
       std::vector<Tap> taps;
-      const int64_t end = std::min((task + 1) * task_rows_, total_rows_);
-      for (int64_t row = task * task_rows_; row < end; ++row) {
+      for (int64_t row = tasks_.begin(task); row < tasks_.end(task); ++row) {
         for (const Span& span : spans_) {
-          find_taps(row, span, &taps);
+          const float* unread = find_taps(row, span, &lines, &taps);
           const Strip strip{taps.data(),
                             static_cast<int>(taps.size()),
                             span.count,
-                            conv_.channels,
+                            static_cast<int>(channels),
                             columns_.source_step,
                             columns_.target_step,
                             columns_.source_step * channels,
-                            columns_.target_step * channels};
-          visit(strip, (row * columns_.targets + span.first) * channels, task);
+                            columns_.target_step * channels,
+                            unread};
+          visit(strip, lines.data(), (row * width() + span.first) * channels, task);
         }
+        finish(row * width() * channels, task);
       }
     });
   }
 
  private:
-  static constexpr int64_t kTaskPixels = 96, kMaxTasks = 128;
+  int64_t task_rows() const {
+    constexpr int64_t kTaskPixels = 96, kMaxTasks = 128;
+    const int64_t rows = conv_.images * rows_.targets;
+    // Whole images, where they are small and many: tasks then share no line.
+    if (rows_.targets <= 28 && conv_.images >= 8) {
+      return round_up(ceil_div(rows, kMaxTasks), rows_.targets);
+    }
+    return std::max(kTaskPixels / width(), rows / kMaxTasks) + 1;
+  }
 
-  void find_taps(int64_t row, const Span& across, std::vector<Tap>* taps) const {
+  // Returns the source that is worth fetching beside them.
+  const float* find_taps(int64_t row, const Span& across, Lines* lines,
+                         std::vector<Tap>* taps) const {
     const Span& down = rows_.singles[row % rows_.targets];
-    const int64_t top = row / rows_.targets * rows_.sources, channels = conv_.channels;
+    const int64_t top = row / rows_.targets * rows_.sources, channels = source_.channels();
     taps->clear();
     for (size_t i = 0; i < down.positions.size(); ++i) {
-      const int64_t source = (top + down.sources[i]) * columns_.sources;
+      const int slot = down.sources[i] / conv_.rows.dilation % conv_.rows.kernel;
+      const int64_t line = lines->offset(top + down.sources[i], slot);
       const int64_t weight = int64_t{down.positions[i]} * conv_.columns.kernel;
       for (size_t j = 0; j < across.positions.size(); ++j) {
         taps->push_back(
-            {(source + across.sources[j]) * channels, (weight + across.positions[j]) * channels});
+            {line + across.sources[j] * channels, (weight + across.positions[j]) * channels});
       }
     }
+    if (taps->empty()) return source_.x();
+    // The last line has been read already if it had steps to take.
+    const int64_t last = top + std::max(down.sources.front(), down.sources.back());
+    const int64_t line = std::min(last + !source_.is_plain(), conv_.images * rows_.sources - 1);
+    return source_.x(line * columns_.sources + across.sources.back());
   }
 
-  const Depthwise& conv_;
+  const Conv& conv_;
+  const Source& source_;
   const Axis rows_, columns_;
   const std::vector<Span> spans_;
-  const int64_t total_rows_, task_rows_;
+  const Cut tasks_;
 };
 
-void convolve(const Strips& strips, const float* source, const float* weights, float* target) {
+void convolve(const Conv& conv, const Source& source, bool transposed, const float* weights,
+              Sink& sink) {
   const auto kernel = active_isa().conv.weigh_taps;
-  strips.run([&](const Strip& strip, int64_t offset, int64_t) {
-    kernel(strip, source, weights, target + offset);
+  const Strips strips(conv, source, transposed);
+  const int channels = static_cast<int>(source.channels());
+  sink.open(strips.tasks());
+  strips.run([&](const Strip& strip, const float* sources, int64_t offset,
+                 int64_t) { kernel(strip, sources, weights, sink.y() + offset); },
+             [&](int64_t offset, int64_t task) {
+               sink.finish(sink.y() + offset, channels, strips.width(), channels, task);
+             });
+}
+
+// With several filters for each channel, they each get a copy of it.
+template <class Body>
+void with_a_channel_for_each_filter(const Conv& conv, const Source& x, Body body) {
+  if (conv.filters == 1) return body(x);
+  const Scratch wide(conv.input_pixels() * conv.all_filters());
+  const Cut tasks = Cut::at_most(conv.input_pixels(), ceil_div(1 << 14, conv.groups), 1);
+  parallel_for(tasks.count, [&](int64_t i) {
+    const int64_t count = tasks.width(i) * x.channels();
+    const float* from = x.view(tasks.begin(i), tasks.width(i), task_scratch(count));
+    float* to = wide.data() + tasks.begin(i) * conv.all_filters();
+    for (int64_t j = 0; j < count; ++j) to = std::fill_n(to, conv.filters, from[j]);
   });
+  body(Source(wide.data(), conv.all_filters()));
 }
 
 }  // namespace
 
-void depthwise_forward(const Depthwise& conv, const float* x, const float* weights, float* y) {
-  convolve(Strips(conv, false), x, weights, y);
+void forward(const Conv& conv, const Source& x, const float* weights, Sink& y) {
+  with_a_channel_for_each_filter(
+      conv, x, [&](const Source& wide) { convolve(conv, wide, false, weights, y); });
 }
 
-void depthwise_input_gradient(const Depthwise& conv, const float* dy, const float* weights,
-                              float* dx) {
-  convolve(Strips(conv, true), dy, weights, dx);
+void input_gradient(const Conv& conv, const Source& dy, const float* weights, Sink& dx) {
+  if (conv.filters == 1) return convolve(conv, dy, true, weights, dx);
+  const Scratch wide(conv.input_pixels() * conv.all_filters());
+  Sink copies(wide.data(), conv.all_filters());
+  convolve(conv, dy, true, weights, copies);
+  const Cut tasks = Cut::at_most(conv.input_pixels(), ceil_div(1 << 14, conv.groups), 1);
+  dx.open(tasks.count);
+  parallel_for(tasks.count, [&](int64_t i) {
+    for (int64_t j = tasks.begin(i) * conv.groups; j < tasks.end(i) * conv.groups; ++j) {
+      const float* from = wide.data() + j * conv.filters;
+      dx.y()[j] = std::accumulate(from, from + conv.filters, 0.f);
+    }
+    dx.finish(dx.y() + tasks.begin(i) * conv.groups, conv.groups, tasks.width(i), conv.groups, i);
+  });
 }
 
 // Each task has sums of its own. They are merged in order, whatever the number of threads.
-void depthwise_weight_gradient(const Depthwise& conv, const float* x, const float* dy,
-                               float* dweights) {
-  const Strips strips(conv, false);
-  const int64_t size = int64_t{conv.rows.kernel} * conv.columns.kernel * conv.channels;
-  std::vector<float> partial(strips.tasks() * size);
-  const auto kernel = active_isa().conv.correlate_taps;
-  strips.run([&](const Strip& strip, int64_t offset, int64_t task) {
-    kernel(strip, x, dy + offset, partial.data() + task * size);
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights) {
+  with_a_channel_for_each_filter(conv, x, [&](const Source& wide) {
+    const Strips strips(conv, wide, false);
+    const int64_t size = conv.taps() * conv.all_filters();
+    std::vector<float> partial(strips.tasks() * size);
+    const auto kernel = active_isa().conv.correlate_taps;
+    strips.run(
+        [&](const Strip& strip, const float* sources, int64_t offset, int64_t task) {
+          kernel(strip, sources, dy + offset, partial.data() + task * size);
+        },
+        [](int64_t, int64_t) {});
+    std::vector<double> total(size);
+    for (int64_t task = 0; task < strips.tasks(); ++task) {
+      for (int64_t i = 0; i < size; ++i) total[i] += partial[task * size + i];
+    }
+    std::transform(total.begin(), total.end(), dweights,
+                   [](double sum) { return static_cast<float>(sum); });
   });
-  std::vector<double> total(size);
-  for (int64_t task = 0; task < strips.tasks(); ++task) {
-    for (int64_t i = 0; i < size; ++i) total[i] += partial[task * size + i];
-  }
-  std::transform(total.begin(), total.end(), dweights,
-                 [](double sum) { return static_cast<float>(sum); });
 }
 
-}  // namespace fastnorm
+}  // namespace fastnorm::depthwise

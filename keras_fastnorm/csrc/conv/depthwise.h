@@ -1,26 +1,13 @@
-// A depthwise convolution of float32 images with channels last, and its two gradients.
+// A convolution whose groups have one channel each, over rows and columns. These take no empty
+// tensor.
 #pragma once
 
-#include <cstdint>
+#include "conv/conv.h"
 
-#include "conv/window.h"
+namespace fastnorm::depthwise {
 
-namespace fastnorm {
+void forward(const Conv& conv, const Source& x, const float* weights, Sink& y);
+void input_gradient(const Conv& conv, const Source& dy, const float* weights, Sink& dx);
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights);
 
-// x is [images, rows.inputs, columns.inputs, channels], y has the outputs' sizes, and the weights
-// are [rows.kernel, columns.kernel, channels].
-struct Depthwise {
-  int64_t images;
-  int channels;
-  Window rows, columns;
-};
-
-void depthwise_forward(const Depthwise& conv, const float* x, const float* weights, float* y);
-
-void depthwise_input_gradient(const Depthwise& conv, const float* dy, const float* weights,
-                              float* dx);
-
-void depthwise_weight_gradient(const Depthwise& conv, const float* x, const float* dy,
-                               float* dweights);
-
-}  // namespace fastnorm
+}  // namespace fastnorm::depthwise

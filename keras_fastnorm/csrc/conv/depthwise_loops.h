@@ -8,18 +8,15 @@ namespace fastnorm {
 namespace {
 
 // The hardware prefetcher loses track of pixels taken side by side, so this fetches the next ones
-// in memory order: the targets, and the sources under the farthest tap, which no row before has
-// read.
+// in memory order.
 template <int Pixels>
-FASTNORM_INLINE void fetch_next(const Strip& s, const float* source, const float* target,
-                                int64_t from, int64_t to, int channel) {
+FASTNORM_INLINE void fetch_next(const Strip& s, const float* target, int64_t from, int64_t to,
+                                int channel) {
   constexpr int kLine = 16, kAhead = 256;
-  if (s.count == 0) return;
   const int64_t sources = s.source_pixels, targets = s.target_pixels;
-  const int64_t first = s.taps[0].source, last = s.taps[s.count - 1].source;
-  from += (first > last ? first : last) + Pixels * (s.source_step + channel * sources) + kAhead;
+  from += Pixels * (s.source_step + channel * sources) + kAhead;
   to += Pixels * (s.target_step + channel * targets) + kAhead;
-  for (int i = 0; i < Pixels * kLanes * sources; i += kLine) fetch(source, from + i);
+  for (int i = 0; i < Pixels * kLanes * sources; i += kLine) fetch(s.unread, from + i);
   for (int i = 0; i < Pixels * kLanes * targets; i += kLine) fetch(target, to + i);
 }
 
@@ -29,7 +26,7 @@ FASTNORM_INLINE void weigh_pixels(const Strip s, int first, const float* source,
                                   const float* weights, float* target) {
   const int64_t from = first * s.source_step, to = first * s.target_step;
   for_each_vector(s.channels, [&](int c, int n) FASTNORM_LAMBDA {
-    fetch_next<Pixels>(s, source, target, from, to, c);
+    fetch_next<Pixels>(s, target, from, to, c);
     Vec sums[Pixels] = {};
     for (int t = 0; t < s.count; ++t) {
       const Vec weight = load(weights + s.taps[t].weight + c, n);
@@ -57,7 +54,7 @@ FASTNORM_INLINE void correlate_pixels(const Strip s, int first, const float* sou
                                       const float* target, float* sums) {
   const int64_t from = first * s.source_step, to = first * s.target_step;
   for_each_vector(s.channels, [&](int c, int n) FASTNORM_LAMBDA {
-    fetch_next<Pixels>(s, source, target, from, to, c);
+    fetch_next<Pixels>(s, target, from, to, c);
     Vec dy[Pixels];
 #pragma GCC unroll 8
     for (int p = 0; p < Pixels; ++p) dy[p] = load(target + (to + p * s.target_step + c), n);

@@ -1,95 +1,15 @@
-// y = patches * weights, and dweights = patches^T * dy, where each output pixel has a patch of
-// the inputs that it reads. A task copies a few patches at a time into a block that fits the
-// cache, so they are never made whole.
+// y = patches * weights, and dweights = patches^T * dy. A task copies a few patches at a time
+// into a block that fits the cache, so they are never made whole.
 #include "conv/direct.h"
 
-#include <cstring>
-#include <vector>
-
 #include "conv/partial_sums.h"
+#include "conv/patches.h"
 #include "core/thread_pool.h"
 
 namespace fastnorm::direct {
 namespace {
 
 constexpr int64_t kBlockPixels = 192, kBlockDepth = 256, kBlockRows = 192;
-
-// An image's runs are a few floats long, and a call to memcpy would take longer than the copy.
-inline void copy_floats(const float* from, int64_t size, float* to) {
-  constexpr int kPiece = 8;
-  if (size < kPiece || size > 4 * kPiece) {
-    std::memcpy(to, from, size * sizeof(float));
-    return;
-  }
-  for (int64_t i : {int64_t{0}, size - kPiece})
-    std::memcpy(to + i, from + i, kPiece * sizeof(float));
-  if (size <= 2 * kPiece) return;
-  for (int64_t i : {int64_t{kPiece}, size - 2 * kPiece})
-    std::memcpy(to + i, from + i, kPiece * sizeof(float));
-}
-
-// Copies elements [begin, end) of patches.
-class Patches {
- public:
-  Patches(const Conv& conv, int64_t begin, int64_t end)
-      : conv_(conv), stride_(spread(end - begin)) {
-    const int64_t row = int64_t{conv.columns.kernel} * conv.channels;
-    for (int64_t at = begin; at < end; at += runs_.back().length) {
-      runs_.push_back({at / row, at % row, std::min(row - at % row, end - at), at - begin});
-    }
-  }
-
-  int64_t stride() const { return stride_; }
-
-  void copy(const float* x, int64_t pixel, int count, float* block) const {
-    const Window &rows = conv_.rows, &columns = conv_.columns;
-    const int64_t line = int64_t{columns.inputs} * conv_.channels;
-    for (int done = 0, pixels; done < count; done += pixels) {
-      const Cursor at(rows.outputs, columns.outputs, pixel + done);
-      pixels = static_cast<int>(std::min<int64_t>(count - done, columns.outputs - at.column));
-      const int64_t left = (at.column * columns.stride - columns.before) * conv_.channels;
-      for (const Run& run : runs_) {
-        const int64_t y = at.row * rows.stride - rows.before + run.kernel_row;
-        const bool inside = y >= 0 && y < rows.inputs;
-        copy_along(inside ? x + (at.image * rows.inputs + y) * line : x, inside ? line : 0,
-                   left + run.offset, run.length, pixels, block + done * stride_ + run.place);
-      }
-    }
-  }
-
- private:
-  // Elements that lie side by side in x: part of one row of the kernel.
-  struct Run {
-    int64_t kernel_row, offset, length, place;
-  };
-
-  // Copies one run for each of some pixels in a row, with zeros outside [0, size).
-  void copy_along(const float* line, int64_t size, int64_t start, int64_t length, int pixels,
-                  float* to) const {
-    const int64_t step = int64_t{conv_.columns.stride} * conv_.channels, stride = stride_;
-    for (; pixels > 0; --pixels, start += step, to += stride) {
-      if (start >= 0 && start + length <= size) {
-        copy_floats(line + start, length, to);
-        continue;
-      }
-      std::fill_n(to, length, 0.f);
-      const int64_t first = std::max<int64_t>(start, 0), end = std::min(start + length, size);
-      if (first < end) std::copy(line + first, line + end, to + (first - start));
-    }
-  }
-
-  const Conv& conv_;
-  const int64_t stride_;
-  std::vector<Run> runs_;
-};
-
-// Whether x is its own patches.
-bool is_pointwise(const Conv& conv) {
-  const auto plain = [](const Window& w) {
-    return w.kernel == 1 && w.stride == 1 && w.before == 0 && w.inputs == w.outputs;
-  };
-  return plain(conv.rows) && plain(conv.columns);
-}
 
 // The first rows are needed too soon to be worth fetching.
 Region later_rows(Region all) {
@@ -98,29 +18,48 @@ Region later_rows(Region all) {
   return {all.data + kSkip * all.stride, all.stride, all.rows - kSkip, all.width};
 }
 
-// A task takes a block of pixels and a group of filters. No sum's order depends on that cut, so
-// it may follow the number of threads.
+// Asks a product to fetch what a source will read next.
+void fetch_inputs(const Source& x, int64_t pixel, int count, int64_t left, int width, Product& p) {
+  p.ahead[0] = {x.x(pixel) + left, x.channels(), count, width};
+  if (x.residual(0)) p.ahead[2] = {x.residual(pixel) + left, x.channels(), count, width};
+}
+
+// One group's outputs. A task takes a run of blocks of pixels, and a band of filters. No output
+// depends on that cut, so it may follow the number of threads, unless their moments are taken.
 class Forward {
  public:
-  explicit Forward(const Conv& conv)
+  Forward(const Conv& conv, const Source& x, const Outputs& y, int group)
       : conv_(conv),
+        x_(x),
+        y_(y),
+        group_(group),
         depths_(Cut::at_most(conv.patch(), kBlockDepth, 1)),
         columns_(Cut::at_most(conv.filters, kBlockColumns, kColumnUnit)),
-        pixels_(cut_pixels(conv.pixels())),
-        groups_(columns_.count, std::min(columns_.count, ceil_div(tasks(), pixels_.count)), 1),
+        pixels_(cut_pixels(conv.pixels(), y.sink.takes_moments() ? 16 : tasks())),
+        runs_(pixels_.count, 128, 1),
+        bands_(columns_.count, std::min(columns_.count, ceil_div(tasks(), pixels_.count)), 1),
         width_(round_up(conv.filters, kColumnUnit)),
+        in_place_(y.row_stride == conv.columns.outputs * y.column_stride &&
+                  y.plane_stride == conv.rows.outputs * y.row_stride &&
+                  y.image_stride == conv.planes.outputs * y.plane_stride),
         panels_(conv.patch() * width_) {}
 
-  void run(const float* x, const Weights& weights, const float* bias, const Outputs& y) const {
+  void run(const Weights& weights, const float* bias) const {
     parallel_for(depths_.count * columns_.count,
                  [&](int64_t i) { pack(weights, i / columns_.count, i % columns_.count); });
-    parallel_for(pixels_.count * groups_.count, [&](int64_t task) { compute(task, x, bias, y); });
+    y_.sink.open(runs_.count);
+    parallel_for(runs_.count * bands_.count, [&](int64_t task) {
+      const int64_t run = task % runs_.count;
+      for (int64_t block = runs_.begin(run); block < runs_.end(run); ++block) {
+        compute(run, block, task / runs_.count, bias);
+      }
+    });
   }
 
  private:
   static int64_t tasks() { return 8 * thread_count(); }
-  static Cut cut_pixels(int64_t pixels) {
-    return Cut::at_most(pixels, std::clamp<int64_t>(pixels / tasks(), 48, kBlockPixels), kRowUnit);
+  static Cut cut_pixels(int64_t pixels, int64_t tasks) {
+    return Cut::at_most(pixels, std::clamp<int64_t>(pixels / tasks, 48, kBlockPixels), kRowUnit);
   }
 
   float* panels(int64_t depth, int64_t column) const {
@@ -132,97 +71,123 @@ class Forward {
     const ConvLoops& loops = active_isa().conv;
     const int64_t begin = depths_.begin(depth), end = depths_.end(depth);
     for (int64_t at = begin; at < end;) {
-      const int64_t tap = at / conv_.channels, channel = at % conv_.channels;
+      const Cursor tap(conv_.planes.kernel, conv_.rows.kernel, conv_.columns.kernel,
+                       at / conv_.channels);
+      const float* first = weights.at(tap.plane, tap.row, tap.column);
+      const int64_t channel = at % conv_.channels;
       const int count = static_cast<int>(std::min(conv_.channels - channel, end - at));
-      loops.pack(
-          weights.part(tap / conv_.columns.kernel, tap % conv_.columns.kernel, channel, count,
-                       columns_.begin(column), columns_.width(column), depths_.width(depth)),
-          panels(depth, column) + (at - begin) * loops.panel_columns, nullptr);
+      loops.pack(weights.part(first + group_ * weights.group_stride, channel, count,
+                              columns_.begin(column), columns_.width(column), depths_.width(depth)),
+                 panels(depth, column) + (at - begin) * loops.panel_columns, nullptr);
       at += count;
     }
   }
 
-  void compute(int64_t task, const float* x, const float* bias, const Outputs& y) const {
-    const int64_t block = task % pixels_.count, group = task / pixels_.count;
-    const int64_t pixel = pixels_.begin(block), filters = conv_.filters;
-    const int64_t left = columns_.begin(groups_.begin(group));
-    const int64_t width = columns_.end(groups_.end(group) - 1) - left;
+  // Gives the product its left operand.
+  void read(int64_t run, int64_t block, int64_t depth, float* patches, Product& product) const {
+    const int64_t pixel = pixels_.begin(block), left = int64_t{group_} * conv_.channels;
+    // Rows a multiple of 2 KB apart would crowd a few of the cache's sets.
+    if (is_pointwise(conv_) && x_.is_plain() && x_.channels() % 512 != 0) {
+      product.a = x_.x(pixel) + left + depths_.begin(depth), product.a_stride = x_.channels();
+      product.ahead[0] = later_rows({product.a, product.a_stride, product.rows, product.depth});
+      return;
+    }
+    const Patches source(conv_, x_, group_, depths_.begin(depth), depths_.end(depth));
+    source.copy(pixel, product.rows, patches);
+    product.a = patches, product.a_stride = source.stride();
+    if (++depth == depths_.count) depth = 0, ++block;
+    if (!is_pointwise(conv_) || block == runs_.end(run)) return;
+    fetch_inputs(x_, pixels_.begin(block), pixels_.width(block), left + depths_.begin(depth),
+                 depths_.width(depth), product);
+  }
+
+  void compute(int64_t run, int64_t block, int64_t band, const float* bias) const {
+    const int64_t pixel = pixels_.begin(block), stride = y_.column_stride;
+    const int64_t first = columns_.begin(bands_.begin(band));
+    const int64_t left = int64_t{group_} * conv_.filters + first;
+    const int width = static_cast<int>(columns_.end(bands_.end(band) - 1) - first);
     const int count = pixels_.width(block);
-    const bool in_place = y.column_stride == filters &&
-                          y.row_stride == conv_.columns.outputs * filters &&
-                          y.image_stride == conv_.rows.outputs * y.row_stride;
     const int64_t room = count * spread(depths_.length);
-    float* const patches = task_scratch(room + (in_place ? 0 : count * spread(width)));
-    float* const out = in_place ? y.data + pixel * filters + left : patches + room;
+    float* const patches = task_scratch(room + (in_place_ ? 0 : count * spread(width)));
+    float* const out = in_place_ ? y_.data + pixel * stride + left : patches + room;
 
     Product product{};
     product.rows = count;
-    product.out_stride = in_place ? filters : spread(width);
+    product.out_stride = in_place_ ? stride : spread(width);
     for (int64_t depth = 0; depth < depths_.count; ++depth) {
       product.depth = depths_.width(depth);
-      if (is_pointwise(conv_)) {
-        product.a = x + pixel * conv_.channels + depths_.begin(depth);
-        product.a_stride = conv_.channels;
-      } else {
-        const Patches source(conv_, depths_.begin(depth), depths_.end(depth));
-        source.copy(x, pixel, count, patches);
-        product.a = patches;
-        product.a_stride = source.stride();
-      }
-      for (int64_t column = groups_.begin(group); column < groups_.end(group); ++column) {
+      read(run, block, depth, patches, product);
+      for (int64_t column = bands_.begin(band); column < bands_.end(band); ++column) {
+        const int64_t offset = columns_.begin(column) - first;
+        const bool ends = in_place_ && depth + 1 == depths_.count;
         product.panels = panels(depth, column);
         product.columns = columns_.width(column);
-        product.out = out + (columns_.begin(column) - left);
-        product.start = depth ? product.out : bias ? bias + columns_.begin(column) : nullptr;
+        product.out = out + offset;
+        product.start = depth ? product.out : bias ? bias + left + offset : nullptr;
         product.start_stride = depth ? product.out_stride : 0;
-        const bool new_x = is_pointwise(conv_) && column == groups_.begin(group);
-        const bool new_y = in_place && depth == 0;
-        product.ahead[0] = later_rows({product.a, product.a_stride, new_x * count, product.depth});
-        product.ahead[1] = later_rows({product.out, filters, new_y * count, product.columns});
+        if (in_place_ && depth == 0) {
+          product.ahead[1] = later_rows({product.out, stride, count, product.columns});
+        }
+        if (ends && y_.sink.residual(product.out)) {
+          product.ahead[2] = {y_.sink.residual(product.out), stride, count, product.columns};
+        }
         active_isa().conv.multiply(product);
+        if (ends) y_.sink.finish(product.out, stride, count, product.columns, run);
+        for (Region& fetched : product.ahead) fetched = {};
       }
     }
-    if (in_place) return;
-    Cursor at(conv_.rows.outputs, conv_.columns.outputs, pixel);
-    for (int i = 0; i < count; ++i, at.advance()) {
-      std::copy_n(out + i * product.out_stride, width, y.at(at.image, at.row, at.column) + left);
-    }
+    if (in_place_) return;
+    Cursor at(conv_, pixel);
+    at.for_each_run(count, [&](int64_t done, int pixels) {
+      float* const to = y_.at(at) + left;
+      for (int i = 0; i < pixels; ++i) {
+        std::copy_n(out + (done + i) * product.out_stride, width, to + i * stride);
+      }
+      y_.sink.finish(to, stride, pixels, width, run);
+    });
   }
 
   const Conv& conv_;
-  const Cut depths_, columns_, pixels_, groups_;
+  const Source& x_;
+  const Outputs& y_;
+  const int group_;
+  const Cut depths_, columns_, pixels_, runs_, bands_;
   const int64_t width_;
+  const bool in_place_;  // whether all pixels of y are one stride apart
   const Scratch panels_;
 };
 
 }  // namespace
 
-void convolve(const Conv& conv, const float* x, const Weights& weights, const float* bias,
+void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
-  Forward(conv).run(x, weights, bias, y);
+  for (int group = 0; group < conv.groups; ++group) Forward(conv, x, y, group).run(weights, bias);
 }
 
 // A task takes one tile of dweights and one part of the pixels.
-void weight_gradient(const Conv& conv, const float* x, const float* dy, float* dweights,
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   const Cut rows = Cut::at_most(conv.patch(), kBlockRows, kRowUnit);
   const Cut columns = Cut::at_most(conv.filters, kBlockColumns, kColumnUnit);
-  const int64_t tiles = rows.count * columns.count, filters = conv.filters;
+  const int64_t tiles = rows.count * columns.count * conv.groups, filters = conv.all_filters();
   const Cut parts = parts_of(conv.pixels(), 768, tiles);
   const PartialSums sums(conv, parts.count, dweights, dbias);
   // Rows that lie far apart, or a multiple of 512 bytes, would crowd a few of the cache's sets.
-  const bool in_place = is_pointwise(conv) && rows.count == 1 && conv.channels % 128 != 0;
+  const bool in_place =
+      is_pointwise(conv) && x.is_plain() && x.channels() <= kBlockRows && x.channels() % 128 != 0;
   parallel_for(tiles * parts.count, [&](int64_t task) {
-    const int64_t part = task / tiles, row = task % rows.count, column = task % tiles / rows.count;
-    const int64_t left = columns.begin(column);
-    const Patches source(conv, rows.begin(row), rows.end(row));
+    const Cursor tile(conv.groups, columns.count, rows.count, task);
+    const int64_t part = tile.image, group = tile.plane, column = tile.row, row = tile.column;
+    const int64_t left = group * conv.filters + columns.begin(column);
+    const int64_t top = group * conv.channels + rows.begin(row);
+    const Patches source(conv, x, static_cast<int>(group), rows.begin(row), rows.end(row));
     float* const patches = task_scratch(kBlockPixels * (source.stride() + columns.length));
     float* const panels = patches + kBlockPixels * source.stride();
     float* const bias = row == 0 ? sums.bias(part) + left : nullptr;
     if (bias) std::fill_n(bias, columns.width(column), 0.f);
 
     Product product{};
-    product.a = patches, product.a_stride = in_place ? conv.channels : source.stride();
+    product.a = patches, product.a_stride = in_place ? x.channels() : source.stride();
     product.transposed = true;
     product.panels = panels;
     product.out = sums.weights(part) + rows.begin(row) * filters + left;
@@ -233,19 +198,16 @@ void weight_gradient(const Conv& conv, const float* x, const float* dy, float* d
       const int64_t pixel = parts.begin(part) + blocks.begin(i);
       const int count = product.depth = blocks.width(i);
       if (in_place) {
-        product.a = x + pixel * conv.channels + rows.begin(row);
+        product.a = x.x(pixel) + top;
       } else {
-        source.copy(x, pixel, count, patches);
+        source.copy(pixel, count, patches);
       }
       active_isa().conv.pack(
           {dy + pixel * filters + left, filters, 1, count, product.columns, count}, panels, bias);
       const int next = i + 1 < blocks.count ? blocks.width(i + 1) : 0;
       const int64_t then = next ? pixel + count : pixel;
-      product.ahead[0] = {dy + then * filters + left, filters, next, product.columns};
-      if (is_pointwise(conv)) {
-        const float* inputs = x + then * conv.channels + rows.begin(row);
-        product.ahead[1] = {inputs, conv.channels, next, product.rows};
-      }
+      product.ahead[1] = {dy + then * filters + left, filters, next, product.columns};
+      if (is_pointwise(conv)) fetch_inputs(x, then, next, top, product.rows, product);
       active_isa().conv.multiply(product);
       product.start = product.out;
     }

@@ -5,9 +5,9 @@
 
 namespace fastnorm::direct {
 
-void convolve(const Conv& conv, const float* x, const Weights& weights, const float* bias,
+void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y);
-void weight_gradient(const Conv& conv, const float* x, const float* dy, float* dweights,
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias);
 
 }  // namespace fastnorm::direct

@@ -1,76 +1,55 @@
 // The convolutions' part of fastnorm.h.
-#include <algorithm>
-#include <limits>
-
 #include "conv/conv.h"
-#include "conv/depthwise.h"
-#include "core/checks.h"
+#include "edges/checked.h"
+#include "norm/norm.h"
 
 namespace fastnorm {
 namespace {
 
-constexpr const char* kGeometry = "the convolution";
-// The kernels add two sizes in an int.
-constexpr int64_t kLargest = std::numeric_limits<int>::max() / 2;
-
-Window read(const fastnorm_window& w) {
-  const int64_t reach = (int64_t{w.outputs} - 1) * w.stride + w.kernel;
-  if (std::min({w.inputs, w.outputs, w.kernel, w.stride}) < 1 || w.before < 0 ||
-      std::max<int64_t>({w.inputs, w.stride, w.before, reach}) > kLargest) {
-    reject("Expected a window of positive sizes, below 2^30. Received: " +
-           describe({w.inputs, w.outputs, w.kernel, w.stride, w.before}));
+// A convolution from its tensors' shapes. A transposed one's is that from y to x.
+Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, Shape y) {
+  const fastnorm_conv& c = given(given_conv, "conv");
+  const std::string shapes = describe(x) + ", " + describe(weights) + " and " + describe(y);
+  const auto check = [&](bool fits) {
+    if (!fits) reject("Expected x, the weights and y to fit the convolution. Received: " + shapes);
+  };
+  check(c.layout >= FASTNORM_PLAIN && c.layout <= FASTNORM_MATRIX);
+  if (c.layout == FASTNORM_MATRIX) {
+    check(weights == Shape{x.back(), y.back()} && pixel_count(x) <= kLargestSize &&
+          std::equal(x.begin(), x.end() - 1, y.begin(), y.end() - 1));
+    const int pixels = static_cast<int>(pixel_count(x));
+    return {1, static_cast<int>(x.back()), static_cast<int>(y.back()), {}, {}, {pixels, pixels}};
   }
-  return {w.inputs, w.outputs, w.kernel, w.stride, w.before};
+  if (c.layout == FASTNORM_TRANSPOSED) std::swap(x, y);
+  std::vector<Window> windows = read_windows(c.axes, x, y);
+  const size_t axes = x.size() - 2;
+  check(weights.size() == x.size() && x[0] == y[0] && weights[axes] > 0);
+  for (size_t i = 0; i < axes; ++i) {
+    check(weights[i] == c.axes[i].kernel);
+    if (c.axes[i].stride > 1 && c.axes[i].dilation > 1) reject("Expected a stride or a dilation.");
+  }
+  const bool depthwise = c.layout == FASTNORM_DEPTHWISE;
+  const int64_t groups = depthwise ? x.back() : x.back() / weights[axes];
+  check(groups > 0 && y.back() % groups == 0 && (groups == 1 || c.layout != FASTNORM_TRANSPOSED));
+  check(weights[axes] * (depthwise ? 1 : groups) == x.back() &&
+        weights.back() == y.back() / (depthwise ? groups : 1));
+  // Planes that don't meet are images.
+  if (windows[0].is_plain()) x[0] = element_count({x[0], windows[0].inputs}), windows[0] = {};
+  return {x[0],
+          static_cast<int>(x.back() / groups),
+          static_cast<int>(y.back() / groups),
+          windows[0],
+          windows[1],
+          windows[2],
+          static_cast<int>(groups)};
 }
 
-// One size of images, or of weights.
-int64_t size_at(const fastnorm_tensor* tensor, const char* name, int axis) {
-  const Shape shape = shape_of(tensor, name);
-  if (shape.size() != 4 || (axis > 0 && (shape[axis] < 1 || shape[axis] > kLargest))) {
-    reject(std::string("Expected `") + name +
-           "` to be of rank 4, with channels. Received: " + describe(shape));
-  }
-  return shape[axis];
+float* own(const fastnorm_tensor* tensor, const char* name) {
+  return floats(tensor, name, shape_of(tensor, name), name);
 }
 
-// A convolution, and the shapes that it asks of its tensors.
-struct Geometry {
-  Conv dense;
-  bool is_depthwise;
-
-  Geometry(const fastnorm_conv& conv, int64_t images, int64_t channels, int64_t filters)
-      : dense{images, static_cast<int>(channels), static_cast<int>(filters), read(conv.rows),
-              read(conv.columns)},
-        is_depthwise(conv.depthwise) {}
-
-  Depthwise depthwise() const { return {dense.images, dense.channels, dense.rows, dense.columns}; }
-
-  float* inputs(const fastnorm_tensor* tensor, const char* name) const {
-    const Shape shape{dense.images, dense.rows.inputs, dense.columns.inputs, dense.channels};
-    return floats(tensor, name, shape, kGeometry);
-  }
-  float* outputs(const fastnorm_tensor* tensor, const char* name) const {
-    const Shape shape{dense.images, dense.rows.outputs, dense.columns.outputs, dense.filters};
-    return floats(tensor, name, shape, kGeometry);
-  }
-  float* weights(const fastnorm_tensor* tensor, const char* name) const {
-    const int last = is_depthwise ? 1 : dense.filters;
-    const Shape shape{dense.rows.kernel, dense.columns.kernel, dense.channels, last};
-    return floats(tensor, name, shape, kGeometry);
-  }
-  float* bias(const fastnorm_tensor* tensor, const char* name) const {
-    if (!is_depthwise) return floats(tensor, name, {dense.filters}, kGeometry);
-    if (tensor) reject(std::string("Expected no `") + name + "` for a depthwise convolution.");
-    return nullptr;
-  }
-};
-
-// From x, and from a tensor whose last axis is the filters.
-Geometry geometry_of(const fastnorm_conv* conv, const fastnorm_tensor* x,
-                     const fastnorm_tensor* other, const char* name) {
-  const int64_t channels = size_at(x, "x", 3);
-  const int64_t filters = given(conv, "conv").depthwise ? channels : size_at(other, name, 3);
-  return {*conv, size_at(x, "x", 0), channels, filters};
+float* for_each_filter(const fastnorm_tensor* tensor, const char* name, const Shape& y) {
+  return floats(tensor, name, {y.back()}, "the filters");
 }
 
 }  // namespace
@@ -78,46 +57,62 @@ Geometry geometry_of(const fastnorm_conv* conv, const fastnorm_tensor* x,
 
 using namespace fastnorm;
 
-int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_tensor* x,
-                          const fastnorm_tensor* weights, const fastnorm_tensor* bias,
+int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_operand* x,
+                          const fastnorm_tensor* weights, const fastnorm_ending* ending,
                           const fastnorm_tensor* y, fastnorm_error* error) {
   return guarded(error, [&] {
-    const Geometry g = geometry_of(conv, x, weights, "weights");
-    const float* in = g.inputs(x, "x");
-    const float* w = g.weights(weights, "weights");
-    const float* b = bias ? g.bias(bias, "bias") : nullptr;
-    float* out = g.outputs(y, "y");
-    g.is_depthwise ? depthwise_forward(g.depthwise(), in, w, out)
-                   : conv_forward(g.dense, in, w, b, out);
+    const Shape shape = image_shape(y, "y");
+    const Conv c = read_conv(conv, operand_shape(x), shape_of(weights, "weights"), shape);
+    const fastnorm_ending end = ending ? *ending : fastnorm_ending{};
+    const float* bias = end.bias ? for_each_filter(end.bias, "bias", shape) : nullptr;
+    const bool measured = end.mean || end.variance,
+               transposed = conv->layout == FASTNORM_TRANSPOSED;
+    float* mean = measured ? for_each_filter(end.mean, "mean", shape) : nullptr;
+    float* variance = measured ? for_each_filter(end.variance, "variance", shape) : nullptr;
+    const bool late = transposed || c.is_depthwise();
+    Sink sink(own(y, "y"), shape.back(), read_steps(&end.steps, shape), late ? bias : nullptr,
+              measured);
+    if (transposed) {
+      conv_input_gradient(c, read_source(x), own(weights, "weights"), sink);
+    } else {
+      conv_forward(c, read_source(x), own(weights, "weights"), late ? nullptr : bias, sink);
+    }
+    if (measured) sink.moments(pixel_count(shape), mean, variance);
   });
 }
 
 int fastnorm_conv_input_gradient(const fastnorm_conv* conv, const fastnorm_tensor* dy,
-                                 const fastnorm_tensor* weights, const fastnorm_tensor* dx,
-                                 fastnorm_error* error) {
+                                 const fastnorm_tensor* weights, const fastnorm_tensor* skip,
+                                 const fastnorm_tensor* dx, fastnorm_error* error) {
   return guarded(error, [&] {
-    const int64_t filters = size_at(dy, "dy", 3);
-    const int64_t channels =
-        given(conv, "conv").depthwise ? filters : size_at(weights, "weights", 2);
-    const Geometry g(*conv, size_at(dy, "dy", 0), channels, filters);
-    const float* in = g.outputs(dy, "dy");
-    const float* w = g.weights(weights, "weights");
-    float* out = g.inputs(dx, "dx");
-    g.is_depthwise ? depthwise_input_gradient(g.depthwise(), in, w, out)
-                   : conv_input_gradient(g.dense, in, w, out);
+    const Shape x = image_shape(dx, "dx"), y = image_shape(dy, "dy");
+    const Conv c = read_conv(conv, x, shape_of(weights, "weights"), y);
+    const Source source(own(dy, "dy"), y.back());
+    Sink sink(own(dx, "dx"), x.back(), read_skip(skip, x));
+    if (conv->layout == FASTNORM_TRANSPOSED) {
+      conv_forward(c, source, own(weights, "weights"), nullptr, sink);
+    } else {
+      conv_input_gradient(c, source, own(weights, "weights"), sink);
+    }
   });
 }
 
-int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_tensor* x,
+int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_operand* x,
                                   const fastnorm_tensor* dy, const fastnorm_tensor* dweights,
                                   const fastnorm_tensor* dbias, fastnorm_error* error) {
   return guarded(error, [&] {
-    const Geometry g = geometry_of(conv, x, dy, "dy");
-    const float* in = g.inputs(x, "x");
-    const float* upstream = g.outputs(dy, "dy");
-    float* dw = g.weights(dweights, "dweights");
-    float* db = g.bias(dbias, "dbias");
-    g.is_depthwise ? depthwise_weight_gradient(g.depthwise(), in, upstream, dw)
-                   : conv_weight_gradient(g.dense, in, upstream, dw, db);
+    const Shape y = image_shape(dy, "dy");
+    const Conv c = read_conv(conv, operand_shape(x), shape_of(dweights, "dweights"), y);
+    const Source source = read_source(x);
+    const float* upstream = own(dy, "dy");
+    float *dw = own(dweights, "dweights"),
+          *db = dbias ? for_each_filter(dbias, "dbias", y) : nullptr;
+    if (conv->layout != FASTNORM_TRANSPOSED)
+      return conv_weight_gradient(c, source, upstream, dw, db);
+    const Scratch whole(source.is_plain() ? 0 : c.pixels() * c.filters);
+    if (!source.is_plain()) source.read_all(c.pixels(), whole.data());
+    conv_weight_gradient(c, Source(upstream, y.back()),
+                         source.is_plain() ? source.x() : whole.data(), dw, nullptr);
+    if (db) sum_channels({pixel_count(y), y.back(), 1}, upstream, db);
   });
 }

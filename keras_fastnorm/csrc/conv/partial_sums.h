@@ -13,8 +13,8 @@ namespace fastnorm {
 class PartialSums {
  public:
   PartialSums(const Conv& conv, int64_t parts, float* dweights, float* dbias)
-      : weights_(conv.patch() * conv.filters),
-        filters_(conv.filters),
+      : weights_(conv.patch() * conv.all_filters()),
+        filters_(conv.all_filters()),
         stride_(spread(weights_ + filters_)),
         parts_(parts),
         dweights_(dweights),

@@ -82,7 +82,7 @@ FASTNORM_INLINE void multiply_panel(const Product& p, const float* a, int column
   const float* b = p.panels + int64_t{column} * p.depth;
   Vec sums[Rows][Vectors] = {};
   for (int left = p.depth; left > 0; left -= kStepDepth) {
-    fetchers[0].step(), fetchers[1].step();
+    fetchers[0].step(), fetchers[1].step(), fetchers[2].step();
 #pragma GCC unroll 2
     for (int k = left < kStepDepth ? left : kStepDepth; k > 0;
          --k, a += along, b += kPanelColumns) {
@@ -131,7 +131,7 @@ template <bool Transposed>
 void multiply_all(const Product p) {
   const int steps =
       pieces(p.rows, kPanelRows) * pieces(p.columns, kPanelColumns) * pieces(p.depth, kStepDepth);
-  Fetcher f[] = {{p.ahead[0], steps}, {p.ahead[1], steps}};
+  Fetcher f[] = {{p.ahead[0], steps}, {p.ahead[1], steps}, {p.ahead[2], steps}};
   int row = 0;
   for (; row + kPanelRows <= p.rows; row += kPanelRows)
     multiply_rows<kPanelRows, Transposed>(p, row, f);

@@ -16,6 +16,7 @@ struct Strip {
   int count, pixels, channels;
   int source_pixels, target_pixels;  // from each to the next
   int64_t source_step, target_step;  // the same, in floats
+  const float* unread;  // to fetch in step with the first source; no row before has read it
 };
 
 // A product is quickest with a multiple of kRowUnit rows.
@@ -44,7 +45,7 @@ struct Product {
   int64_t a_stride, start_stride, out_stride;
   int rows, depth, columns;
   bool transposed;  // whether a is stored as [depth, rows]
-  Region ahead[2];  // needed soon, and fetched from memory meanwhile
+  Region ahead[3];  // needed soon, and fetched from memory meanwhile
 };
 
 struct Planes {

@@ -27,66 +27,110 @@ class Tiles {
     return conv.images * ceil_div(conv.rows.outputs, 2) * ceil_div(conv.columns.outputs, 2);
   }
 
-  Cursor from(int64_t tile) const {
-    return {ceil_div(conv_.rows.outputs, 2), ceil_div(conv_.columns.outputs, 2), tile};
+  // What `read_inputs` needs to spare.
+  static int64_t strip_size(int64_t tiles, int64_t channels) {
+    return 4 * (2 * tiles + 2) * spread(channels);
   }
 
   // Transforms `count` tiles of some channels of x into rows of the planes.
-  void read_inputs(const float* x, int64_t tile, int count, int64_t channel, int channels,
-                   Planes to, int64_t row_stride) const {
-    const Window &rows = conv_.rows, &columns = conv_.columns;
+  void read_inputs(const Source& x, int64_t tile, int count, int64_t channel, int channels,
+                   Planes to, int64_t row_stride, float* spare) const {
     const auto kernel = active_isa().conv.winograd.inputs;
     Cursor at = from(tile);
-    for (int i = 0; i < count; ++i, at.advance(), to.data += row_stride) {
-      const float* pixels[16];
-      find<4>(x + channel, at.image, 2 * at.row - rows.before, 2 * at.column - columns.before,
-              rows.inputs, columns.inputs, conv_.channels, pixels);
-      kernel(pixels, later(conv_.channels), channels, to);
-    }
+    at.for_each_run(count, [&](int64_t done, int tiles) {
+      View view = inputs(x, at, tiles, channel, channels, spare);
+      for (int i = 0; i < tiles; ++i, view.left += 2) {
+        const float* pixels[16];
+        find<4>(view, pixels);
+        kernel(pixels, later(view.stride), channels,
+               {to.data + (done + i) * row_stride, to.stride});
+      }
+    });
   }
 
   // Transforms `count` tiles of some filters of dy into panels, and adds up their columns.
   void read_gradients(const float* dy, int64_t tile, int count, int64_t filter, int filters,
                       Planes panels, float* column_sums) const {
     const auto kernel = active_isa().conv.winograd.output_gradients;
+    const int64_t height = conv_.rows.outputs, width = conv_.columns.outputs;
     Cursor at = from(tile);
-    for (int i = 0; i < count; ++i, at.advance()) {
-      const float* pixels[4];
-      find<2>(dy + filter, at.image, 2 * at.row, 2 * at.column, conv_.rows.outputs,
-              conv_.columns.outputs, conv_.filters, pixels);
-      kernel(pixels, later(conv_.filters), filters, panels, count, i, column_sums);
-    }
+    at.for_each_run(count, [&](int64_t done, int tiles) {
+      const float* image = dy + at.image * height * width * conv_.filters + filter;
+      View view{image, conv_.filters, height, width, 2 * at.row, 2 * at.column};
+      for (int i = 0; i < tiles; ++i, view.left += 2) {
+        const float* pixels[4];
+        find<2>(view, pixels);
+        kernel(pixels, later(conv_.filters), filters, panels, count, static_cast<int>(done + i),
+               column_sums);
+      }
+    });
   }
 
   // Transforms rows of the planes into `count` tiles of some filters of y. Pixels beyond an edge
   // go to `spare`.
   void write_outputs(Planes from, int64_t row_stride, const float* bias, int64_t tile, int count,
-                     int64_t filter, int filters, const Outputs& y, float* spare) const {
+                     int64_t filter, int filters, const Outputs& y, int64_t part,
+                     float* spare) const {
     const auto kernel = active_isa().conv.winograd.outputs;
     Cursor at = this->from(tile);
-    for (int i = 0; i < count; ++i, at.advance(), from.data += row_stride) {
-      float* pixels[4];
-      for (int p = 0; p < 4; ++p) {
-        const int64_t row = 2 * at.row + p / 2, column = 2 * at.column + p % 2;
-        const bool inside = row < conv_.rows.outputs && column < conv_.columns.outputs;
-        pixels[p] = inside ? y.at(at.image, row, column) + filter : spare;
+    at.for_each_run(count, [&](int64_t, int tiles) {
+      float* const first = y.at(at.image, 0, 2 * at.row, 2 * at.column) + filter;
+      const int64_t height = std::min<int64_t>(2, conv_.rows.outputs - 2 * at.row);
+      const int64_t width = std::min<int64_t>(2 * tiles, conv_.columns.outputs - 2 * at.column);
+      for (int i = 0; i < tiles; ++i, from.data += row_stride) {
+        float* pixels[4];
+        for (int p = 0; p < 4; ++p) {
+          const int64_t row = p / 2, column = 2 * i + p % 2;
+          const bool inside = row < height && column < width;
+          pixels[p] = inside ? first + row * y.row_stride + column * y.column_stride : spare;
+        }
+        kernel(from, bias ? bias + filter : nullptr, later(y.column_stride), filters, pixels);
       }
-      kernel(from, bias ? bias + filter : nullptr, later(y.column_stride), filters, pixels);
-    }
+      for (int64_t row = 0; row < height; ++row) {
+        y.sink.finish(first + row * y.row_stride, y.column_stride, static_cast<int>(width), filters,
+                      part);
+      }
+    });
   }
 
  private:
   // Two tiles on, in floats.
   static int64_t later(int64_t pixel) { return 4 * pixel; }
 
+  // An image whose pixels are `stride` apart, and the place of a tile in it.
+  struct View {
+    const float* data;
+    int64_t stride, height, width, top, left;
+  };
+
+  Cursor from(int64_t tile) const {
+    return {1, ceil_div(conv_.rows.outputs, 2), ceil_div(conv_.columns.outputs, 2), tile};
+  }
+
+  // For some tiles in a row: x itself, or what they read of it, with its steps taken.
+  View inputs(const Source& x, const Cursor& at, int tiles, int64_t channel, int channels,
+              float* spare) const {
+    const int64_t height = conv_.rows.inputs, width = conv_.columns.inputs;
+    const int64_t image = at.image * height * width;
+    const int64_t top = conv_.rows.input(2 * at.row, 0);
+    const int64_t left = conv_.columns.input(2 * at.column, 0);
+    if (x.is_plain()) return {x.x(image) + channel, x.channels(), height, width, top, left};
+    const int64_t row = std::max<int64_t>(top, 0), rows = std::min(top + 4, height) - row;
+    const int64_t column = std::max<int64_t>(left, 0), stride = spread(channels);
+    const int64_t columns = std::min(left + 2 * tiles + 2, width) - column;
+    for (int64_t i = 0; i < rows && columns > 0; ++i) {
+      x.read(image + (row + i) * width + column, 1, columns, channel, channels,
+             spare + i * columns * stride, stride);
+    }
+    return {spare, stride, rows, columns, top - row, left - column};
+  }
+
   template <int Size>
-  void find(const float* data, int64_t image, int64_t top, int64_t left, int64_t height,
-            int64_t width, int64_t channels, const float** pixels) const {
-    for (int64_t row = top; row < top + Size; ++row) {
-      for (int64_t column = left; column < left + Size; ++column) {
-        const bool inside = row >= 0 && row < height && column >= 0 && column < width;
-        *pixels++ =
-            inside ? data + ((image * height + row) * width + column) * channels : zeros_.data();
+  void find(const View& v, const float** pixels) const {
+    for (int64_t row = v.top; row < v.top + Size; ++row) {
+      for (int64_t column = v.left; column < v.left + Size; ++column) {
+        const bool inside = row >= 0 && row < v.height && column >= 0 && column < v.width;
+        *pixels++ = inside ? v.data + (row * v.width + column) * v.stride : zeros_.data();
       }
     }
   }
@@ -109,7 +153,8 @@ void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
     float* const taps = task_scratch(9 * stride);
     std::fill_n(taps, 9 * stride, 0.f);
     for (int tap = 0; tap < 9; ++tap) {
-      loops.pack(weights.part(tap / 3, tap % 3, top, depth, left, filters.width(column), depth),
+      loops.pack(weights.part(weights.at(0, tap / 3, tap % 3), top, depth, left,
+                              filters.width(column), depth),
                  taps + tap * stride, nullptr);
     }
     for (int64_t j = 0; j < filters.width(column); j += width) {
@@ -122,15 +167,18 @@ void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
 }  // namespace
 
 bool pays(const Conv& conv) {
-  const auto fits = [](const Window& w) { return w.kernel == 3 && w.stride == 1; };
+  const auto fits = [](const Window& w) {
+    return w.kernel == 3 && w.stride == 1 && w.dilation == 1;
+  };
   // Products for each pair of a channel and a filter. The weights' transform costs a few hundred.
   const int64_t direct = 9 * conv.pixels(), ours = kPlanes * Tiles::count(conv) + 512;
-  return fits(conv.rows) && fits(conv.columns) && std::min(conv.channels, conv.filters) >= 16 &&
-         5 * ours <= 4 * direct;
+  return conv.groups == 1 && conv.is_flat() && fits(conv.rows) && fits(conv.columns) &&
+         std::min(conv.channels, conv.filters) >= 16 && 5 * ours <= 4 * direct;
 }
 
-// A task takes a block of tiles. No sum's order depends on that cut.
-void convolve(const Conv& conv, const float* x, const Weights& weights, const float* bias,
+// A task takes blocks of tiles. That cut may follow the number of threads, unless moments are
+// taken.
+void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
   const int64_t channels = conv.channels, total = Tiles::count(conv);
   const int64_t plane = spread(channels * round_up(conv.filters, kColumnUnit));
@@ -139,7 +187,8 @@ void convolve(const Conv& conv, const float* x, const Weights& weights, const fl
 
   // Small weights stay in the cache beside a few tiles. Large ones are worth more tiles a pass.
   const int64_t most = std::clamp<int64_t>(plane / 1024, kRowUnit, 4 * kRowUnit);
-  const int64_t share = std::max<int64_t>(ceil_div(total, thread_count()), kRowUnit);
+  const int64_t threads = y.sink.takes_moments() ? 4 : thread_count();
+  const int64_t share = std::max<int64_t>(ceil_div(total, threads), kRowUnit);
   const Cut blocks = Cut::at_most(total, std::min(most, share), kRowUnit);
   const Cut columns = Cut::at_most(conv.filters, kBlockWidth, kColumnUnit);
   const int64_t in_row = spread(channels), out_row = spread(columns.length);
@@ -147,16 +196,19 @@ void convolve(const Conv& conv, const float* x, const Weights& weights, const fl
                 out_plane = spread(blocks.length * out_row);
   const Tiles tiles(conv);
   // Neighbours share inputs, so a task takes several blocks in a row.
-  const Cut tasks(blocks.count, std::min<int64_t>(blocks.count, 32 * thread_count()), 1);
+  const Cut tasks(blocks.count, std::min<int64_t>(blocks.count, 32 * threads), 1);
+  y.sink.open(tasks.count);
   parallel_for(tasks.count, [&](int64_t task) {
-    float* const inputs = task_scratch(kPlanes * (in_plane + out_plane) + out_row);
+    float* const inputs = task_scratch(kPlanes * (in_plane + out_plane) +
+                                       Tiles::strip_size(blocks.length, channels) + out_row);
     float* const outputs = inputs + kPlanes * in_plane;
+    float* const spare = outputs + kPlanes * out_plane;
     for (int64_t block = tasks.begin(task); block < tasks.end(task); ++block) {
       Product product{};
       product.a_stride = in_row, product.out_stride = out_row;
       product.rows = blocks.width(block), product.depth = conv.channels;
       tiles.read_inputs(x, blocks.begin(block), product.rows, 0, conv.channels, {inputs, in_plane},
-                        in_row);
+                        in_row, spare);
       for (int64_t column = 0; column < columns.count; ++column) {
         product.columns = columns.width(column);
         for (int i = 0; i < kPlanes; ++i) {
@@ -166,15 +218,14 @@ void convolve(const Conv& conv, const float* x, const Weights& weights, const fl
           active_isa().conv.multiply(product);
         }
         tiles.write_outputs({outputs, out_plane}, out_row, bias, blocks.begin(block), product.rows,
-                            columns.begin(column), product.columns, y,
-                            outputs + kPlanes * out_plane);
+                            columns.begin(column), product.columns, y, task, spare);
       }
     }
   });
 }
 
 // A task takes some channels, some filters and one part of the tiles.
-void weight_gradient(const Conv& conv, const float* x, const float* dy, float* dweights,
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   constexpr int64_t kBlockTiles = 64;
   const Cut rows = Cut::at_most(conv.channels, kBlockWidth, kMaxLanes);
@@ -191,7 +242,8 @@ void weight_gradient(const Conv& conv, const float* x, const float* dy, float* d
                   column = task % pieces / rows.count;
     const int64_t top = rows.begin(row), left = columns.begin(column);
     float* const inputs =
-        task_scratch(kPlanes * (in_plane + dy_plane + sum_plane) + columns.length);
+        task_scratch(kPlanes * (in_plane + dy_plane + sum_plane) + columns.length +
+                     Tiles::strip_size(kBlockTiles, rows.length));
     float* const panels = inputs + kPlanes * in_plane;
     float* const totals = panels + kPlanes * dy_plane;
     float* const bias = totals + kPlanes * sum_plane;
@@ -205,7 +257,8 @@ void weight_gradient(const Conv& conv, const float* x, const float* dy, float* d
     for (int64_t block = 0; block < blocks.count; ++block) {
       const int64_t tile = parts.begin(part) + blocks.begin(block);
       const int count = product.depth = blocks.width(block);
-      tiles.read_inputs(x, tile, count, top, product.rows, {inputs, in_plane}, in_row);
+      tiles.read_inputs(x, tile, count, top, product.rows, {inputs, in_plane}, in_row,
+                        bias + columns.length);
       tiles.read_gradients(dy, tile, count, left, product.columns, {panels, dy_plane}, bias);
       for (int i = 0; i < kPlanes; ++i) {
         product.a = inputs + i * in_plane;

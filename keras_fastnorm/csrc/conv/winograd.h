@@ -8,9 +8,9 @@ namespace fastnorm::winograd {
 // Whether the functions below take this convolution, and save more than their transforms cost.
 bool pays(const Conv& conv);
 
-void convolve(const Conv& conv, const float* x, const Weights& weights, const float* bias,
+void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y);
-void weight_gradient(const Conv& conv, const float* x, const float* dy, float* dweights,
+void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias);
 
 }  // namespace fastnorm::winograd

@@ -1,5 +1,5 @@
 // The kernels behind one signature, so that a binding needs no code for each.
-// native/requests.py makes the requests.
+// The modules in native/ make the requests.
 #include <sys/mman.h>
 
 #include <cstring>
@@ -14,9 +14,13 @@ class Request {
  public:
   explicit Request(const fastnorm_request& request) : r_(request) {}
 
-  const fastnorm_tensor* in(int64_t i) const { return at(r_.inputs, i, "inputs"); }
+  const fastnorm_tensor* in(int64_t i) const {
+    return is_absent(i) ? nullptr : at(r_.inputs, place(i), "inputs");
+  }
   const fastnorm_tensor* out(int64_t i) const { return at(r_.outputs, i, "outputs"); }
-  const fastnorm_tensor* optional_in(int64_t i) const { return i < inputs() ? in(i) : nullptr; }
+  const fastnorm_tensor* optional_in(int64_t i) const {
+    return place(i) < inputs() ? in(i) : nullptr;
+  }
   const fastnorm_tensor* optional_out(int64_t i) const { return i < outputs() ? out(i) : nullptr; }
   int64_t inputs() const { return r_.inputs.count; }
   int64_t outputs() const { return r_.outputs.count; }
@@ -39,6 +43,9 @@ class Request {
   }
 
  private:
+  bool is_absent(int64_t i) const { return r_.absent >> i & 1; }
+  int64_t place(int64_t i) const { return i - __builtin_popcount(r_.absent & ((1u << i) - 1)); }
+
   void expect(int64_t i, int64_t count, const char* what) const {
     if (i < count) return;
     reject(std::string("Expected `") + r_.name + "` to get at least " + std::to_string(i + 1) +
@@ -90,27 +97,120 @@ int norm_backward(const Request& r, fastnorm_error* error) {
   return fastnorm_norm_backward(&n, &g, error);
 }
 
-fastnorm_conv conv_of(const Request& r) {
-  const auto window = [&](int i) {
-    return fastnorm_window{r.integer(i), r.integer(i + 1), r.integer(i + 2), r.integer(i + 3),
-                           r.integer(i + 4)};
-  };
-  return {window(0), window(5), r.integer(10) != 0};
+int activate(const Request& r, fastnorm_error* error) {
+  return fastnorm_activate(r.text(), r.real(0), r.in(0), r.out(0), error);
 }
 
+int activate_backward(const Request& r, fastnorm_error* error) {
+  return fastnorm_activate_backward(r.text(), r.real(0), r.in(0), r.in(1), r.out(0), error);
+}
+
+// Its inputs start with x, gamma, beta and the residual.
+fastnorm_sample_norm sample_norm_of(const Request& r, const fastnorm_tensor* statistics) {
+  return {r.in(0),      r.in(1),           r.in(2),   r.in(3),  statistics,
+          r.integer(0), r.integer(1) != 0, r.real(2), r.text(), r.real(3)};
+}
+
+int sample_norm(const Request& r, fastnorm_error* error) {
+  const fastnorm_sample_norm n = sample_norm_of(r, r.out(1));
+  return fastnorm_sample_norm_forward(&n, r.in(4), r.optional_out(2), r.out(0), error);
+}
+
+int sample_norm_backward(const Request& r, fastnorm_error* error) {
+  const fastnorm_sample_norm n = sample_norm_of(r, r.in(4));
+  const fastnorm_sample_gradients g{r.in(5),  r.in(6),  r.out(0),
+                                    r.out(1), r.out(2), r.optional_out(3)};
+  return fastnorm_sample_norm_backward(&n, &g, error);
+}
+
+// The request of a kernel whose first input is an operand. That takes the first seven inputs, two
+// numbers and one word of the text. The kernel's own come after those.
+class Reader {
+ public:
+  explicit Reader(const Request& r) : r_(r), words_(r.text()) {
+    const size_t space = words_.find(' ');
+    if (space == std::string::npos) reject("Expected two words. Received: " + words_);
+    words_[space] = '\0';
+    text = words_.c_str() + space + 1;
+    x = {r.in(0), r.in(6), steps(1, 0, words_.c_str())};
+  }
+
+  static constexpr int kInputs = 7, kNumbers = 2;
+  fastnorm_operand x;
+  const char* text;
+
+  const fastnorm_tensor* in(int i) const { return r_.in(kInputs + i); }
+  fastnorm_steps steps(int input, int number, const char* activation) const {
+    return {r_.in(input),     r_.in(input + 1), r_.in(input + 2), r_.in(input + 3),
+            r_.in(input + 4), r_.real(number),  activation,       r_.real(number + 1)};
+  }
+
+ private:
+  const Request& r_;
+  std::string words_;
+};
+
+// Five numbers for each of three axes, and a convolution's layout.
+constexpr int kConvNumbers = 16;
+
+fastnorm_conv conv_of(const Request& r, int first) {
+  const auto axis = [&](int i) {
+    return fastnorm_axis{r.integer(i), r.integer(i + 1), r.integer(i + 2), r.integer(i + 3),
+                         r.integer(i + 4)};
+  };
+  return {{axis(first), axis(first + 5), axis(first + 10)}, r.integer(first + 15)};
+}
+
+// Takes the weights, the bias, and the steps that end it.
 int conv(const Request& r, fastnorm_error* error) {
-  const fastnorm_conv c = conv_of(r);
-  return fastnorm_conv_forward(&c, r.in(0), r.in(1), r.optional_in(2), r.out(0), error);
+  const Reader own(r);
+  const fastnorm_conv c = conv_of(r, own.kNumbers);
+  const fastnorm_ending ending{own.in(1),
+                               own.steps(own.kInputs + 2, own.kNumbers + kConvNumbers, own.text),
+                               r.optional_out(1), r.optional_out(2)};
+  return fastnorm_conv_forward(&c, &own.x, own.in(0), &ending, r.out(0), error);
 }
 
 int conv_input_gradient(const Request& r, fastnorm_error* error) {
-  const fastnorm_conv c = conv_of(r);
-  return fastnorm_conv_input_gradient(&c, r.in(0), r.in(1), r.out(0), error);
+  const fastnorm_conv c = conv_of(r, 0);
+  return fastnorm_conv_input_gradient(&c, r.in(0), r.in(1), r.in(2), r.out(0), error);
 }
 
 int conv_weight_gradient(const Request& r, fastnorm_error* error) {
-  const fastnorm_conv c = conv_of(r);
-  return fastnorm_conv_weight_gradient(&c, r.in(0), r.in(1), r.out(0), r.optional_out(1), error);
+  const Reader own(r);
+  const fastnorm_conv c = conv_of(r, own.kNumbers);
+  return fastnorm_conv_weight_gradient(&c, &own.x, own.in(0), r.out(0), r.optional_out(1), error);
+}
+
+int pool(const Request& r, fastnorm_error* error) {
+  const Reader own(r);
+  return fastnorm_pool_forward(conv_of(r, own.kNumbers).axes, &own.x, r.out(0), r.optional_out(1),
+                               error);
+}
+
+int pool_backward(const Request& r, fastnorm_error* error) {
+  return fastnorm_pool_backward(conv_of(r, 0).axes, r.in(0), r.in(1), r.in(2), r.out(0), error);
+}
+
+int mean(const Request& r, fastnorm_error* error) {
+  const Reader own(r);
+  return fastnorm_mean_forward(&own.x, r.out(0), error);
+}
+
+int mean_backward(const Request& r, fastnorm_error* error) {
+  return fastnorm_mean_backward(r.in(0), r.in(1), r.out(0), error);
+}
+
+int gate(const Request& r, fastnorm_error* error) {
+  Reader own(r);
+  if (own.x.gate) reject("Expected one gate.");
+  own.x.gate = own.in(0);
+  return fastnorm_read(&own.x, r.out(0), error);
+}
+
+int gate_backward(const Request& r, fastnorm_error* error) {
+  const Reader own(r);
+  return fastnorm_gate_backward(&own.x, own.in(0), own.in(1), r.out(0), r.out(1), error);
 }
 
 enum { kRate, kLossScale, kDecay, kClip, kEmaMomentum, kOverwrite, kCoefficients };
@@ -156,7 +256,8 @@ void ask_for_huge_pages([[maybe_unused]] const fastnorm_tensor* output) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHuge = 2 << 20;
   const uintptr_t count = element_count(shape_of(output, "output"));
-  const uintptr_t size = count * (output->dtype == FASTNORM_FLOAT32 ? 4 : 2);
+  const int dtype = output->dtype;
+  const uintptr_t size = count * (dtype == FASTNORM_FLOAT32 ? 4 : dtype == FASTNORM_UINT8 ? 1 : 2);
   // Rounded outward: XLA's buffers lie side by side, and a gap would split a huge page.
   const uintptr_t start = reinterpret_cast<uintptr_t>(output->data), first = start / kHuge * kHuge;
   const uintptr_t end = (start + size + kHuge - 1) / kHuge * kHuge;
@@ -172,6 +273,16 @@ constexpr struct {
     {"move_statistics", move_statistics},
     {"norm", norm},
     {"norm_backward", norm_backward},
+    {"activate", activate},
+    {"activate_backward", activate_backward},
+    {"sample_norm", sample_norm},
+    {"sample_norm_backward", sample_norm_backward},
+    {"pool", pool},
+    {"pool_backward", pool_backward},
+    {"mean", mean},
+    {"mean_backward", mean_backward},
+    {"gate", gate},
+    {"gate_backward", gate_backward},
     {"conv", conv},
     {"conv_input_gradient", conv_input_gradient},
     {"conv_weight_gradient", conv_weight_gradient},

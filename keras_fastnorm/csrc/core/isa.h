@@ -12,6 +12,7 @@ constexpr int kMaxLanes = 16;
 // Each is defined in its folder's table.h.
 struct NormLoops;
 struct ConvLoops;
+struct PoolLoops;
 struct UpdateLoops;
 
 struct Isa {
@@ -19,6 +20,7 @@ struct Isa {
   int lanes;
   const NormLoops& norm;
   const ConvLoops& conv;
+  const PoolLoops& pool;
   const UpdateLoops& update;
 };
 

@@ -146,6 +146,12 @@ FASTNORM_INLINE double sum_lanes(Vec v) {
   return sum;
 }
 
+FASTNORM_INLINE double sum_lanes(Wide v) {
+  double sum = 0;
+  for (int i = 0; i < kLanes / 2; ++i) sum += v[i];
+  return sum;
+}
+
 FASTNORM_INLINE Bits widen(Bits16 h) {
 #if defined(FASTNORM_AVX2)
   return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(h)));
@@ -253,6 +259,11 @@ FASTNORM_INLINE void fetch(const T* base, int64_t index) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)),
                      0, Locality);
 }
+
+template <int Value>
+struct Constant {
+  static constexpr int kValue = Value;
+};
 
 // Calls body(index, lanes) over [0, size). Inlining makes `lanes` a constant in the main loop.
 template <class Body>

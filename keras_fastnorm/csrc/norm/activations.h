@@ -56,13 +56,57 @@ struct HardSilu {
   }
 };
 
+// z * P(z), where P is the normal distribution function.
+struct Gelu {
+  static constexpr const char* kName = "gelu";
+  static FASTNORM_INLINE Vec value(Vec z, float) { return z * below(z, bell(z)); }
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
+    const Vec e = bell(z);
+    return dy * mul_add(z * e, splat(0.398942280f), below(z, e));
+  }
+
+ private:
+  static FASTNORM_INLINE Vec bell(Vec z) { return exp(z * z * -0.5f); }
+  // P(-|z|) / bell(z) is smooth in t. The polynomial is a minimax fit, to 1.6e-7 of its value.
+  static FASTNORM_INLINE Vec below(Vec z, Vec bell) {
+    constexpr float kFit[] = {-0.157203361f, 0.206353948f, -0.0536840074f, 0.128561795f,
+                              0.0999134481f, 0.120753959f, 0.119629301f};
+    const Vec t = 1.f / mul_add(z < 0 ? -z : z, splat(0.3f), splat(1));
+    Vec sum = splat(0.0356748439f);
+    for (float coefficient : kFit) sum = mul_add(sum, t, splat(coefficient));
+    const Vec tail = sum * t * bell;
+    return z < 0 ? tail : 1.f - tail;
+  }
+};
+
+// z * (1 + tanh(u / 2)) / 2 is z * sigmoid(u).
+struct ApproximateGelu {
+  static constexpr const char* kName = "approximate_gelu";
+  static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-u(z))); }
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
+    z = clamp(z, -20, 20);  // the slope is 0 or 1 by then, and z * z might overflow
+    const Vec sigmoid = 1.f / (1.f + exp(-u(z)));
+    const Vec slope = mul_add(z * z, splat(3 * kCubic), splat(kLinear));
+    return dy * sigmoid * mul_add(z * (1.f - sigmoid), slope, splat(1));
+  }
+
+ private:
+  static constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;  // sqrt(8 / pi)
+  static FASTNORM_INLINE Vec u(Vec z) { return z * mul_add(z * z, splat(kCubic), splat(kLinear)); }
+};
+
 // Whether writing the gradient out is cheaper than computing it in both backward passes.
 template <class Activation>
 constexpr bool kCostly = false;
 template <>
 constexpr bool kCostly<Silu> = true;
+template <>
+constexpr bool kCostly<Gelu> = true;
+template <>
+constexpr bool kCostly<ApproximateGelu> = true;
 
-#define FASTNORM_ACTIVATIONS Linear, Relu, CappedRelu, LeakyRelu, Silu, HardSilu
+#define FASTNORM_ACTIVATIONS \
+  Linear, Relu, CappedRelu, LeakyRelu, Silu, HardSilu, Gelu, ApproximateGelu
 
 }  // namespace
 }  // namespace fastnorm

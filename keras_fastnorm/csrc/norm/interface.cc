@@ -1,6 +1,8 @@
 // The norm's part of fastnorm.h.
 #include "core/checks.h"
+#include "core/window.h"
 #include "norm/norm.h"
+#include "norm/samples.h"
 
 namespace fastnorm {
 namespace {
@@ -44,9 +46,6 @@ class Input {
 };
 
 Norm read(const fastnorm_norm& norm, const Input& input) {
-  if (!active_isa().norm.find(&given(norm.activation, "activation"), input.dtype)) {
-    reject(std::string("No kernel for the activation '") + norm.activation + "'.");
-  }
   return {input.extent,
           input.dtype,
           norm.x->data,
@@ -56,8 +55,41 @@ Norm read(const fastnorm_norm& norm, const Input& input) {
           input.vector(norm.gamma, "gamma"),
           input.vector(norm.beta, "beta"),
           norm.epsilon,
-          norm.activation,
+          known_activation(norm.activation),
           norm.parameter};
+}
+
+Norm read_activation(const char* activation, float parameter, const fastnorm_tensor* x,
+                     const Input& input) {
+  return activation_alone(input.extent.size(), input.dtype, x->data, known_activation(activation),
+                          parameter);
+}
+
+SampleNorm read(const fastnorm_sample_norm& norm, const Input& input) {
+  const Shape shape = shape_of(norm.x, "x"), affine = shape_of(norm.gamma, "gamma");
+  const int64_t width = element_count(affine), groups = norm.groups;
+  const bool ends =
+      affine.size() <= shape.size() && std::equal(affine.rbegin(), affine.rend(), shape.rbegin());
+  if (!ends || affine.empty() || width < 1 || width > kLargestSize) {
+    reject("Expected `gamma` to have the last sizes of the input, " + describe(shape) +
+           ". Received: " + describe(affine));
+  }
+  if (groups && (groups < 0 || width % groups || affine.size() != 1 || shape.size() < 2)) {
+    reject("Expected groups that divide the channels of " + describe(shape) +
+           ". Received: " + std::to_string(groups));
+  }
+  const int64_t rows = element_count(shape) / width, samples = groups ? shape[0] : rows;
+  const Shape statistics{element_count({samples, std::max<int64_t>(groups, 1)}), 2};
+  const RowNorm own{norm.x->data,
+                    norm.residual ? input.like(norm.residual, "residual") : nullptr,
+                    floats(norm.gamma, "gamma", affine, "gamma"),
+                    floats(norm.beta, "beta", affine, "gamma"),
+                    floats(norm.statistics, "statistics", statistics, "the groups"),
+                    static_cast<int>(width),
+                    norm.centered,
+                    norm.epsilon,
+                    norm.parameter};
+  return {own, rows, samples, norm.groups, input.dtype, known_activation(norm.activation)};
 }
 
 }  // namespace
@@ -116,5 +148,52 @@ int fastnorm_norm_backward(const fastnorm_norm* norm, const fastnorm_norm_gradie
       out.dresidual = input.like(g.dresidual, "dresidual");
     }
     normalize_backward(checked, out);
+  });
+}
+
+int fastnorm_activate(const char* activation, float parameter, const fastnorm_tensor* x,
+                      const fastnorm_tensor* y, fastnorm_error* error) {
+  return guarded(error, [&] {
+    const Input input(x, 0);
+    normalize(read_activation(activation, parameter, x, input), input.like(y, "y"));
+  });
+}
+
+int fastnorm_activate_backward(const char* activation, float parameter, const fastnorm_tensor* x,
+                               const fastnorm_tensor* dy, const fastnorm_tensor* dx,
+                               fastnorm_error* error) {
+  return guarded(error, [&] {
+    const Input input(x, 0);
+    NormGradients out{};
+    out.dy = input.like(dy, "dy");
+    out.dx = input.like(dx, "dx");
+    normalize_backward(read_activation(activation, parameter, x, input), out);
+  });
+}
+
+int fastnorm_sample_norm_forward(const fastnorm_sample_norm* norm, const fastnorm_tensor* addend,
+                                 const fastnorm_tensor* sum, const fastnorm_tensor* y,
+                                 fastnorm_error* error) {
+  return guarded(error, [&] {
+    const Input input(given(norm, "norm").x, 0);
+    RowOutputs out{nullptr, nullptr, input.like(y, "y")};
+    if (addend || sum) out.addend = input.like(addend, "addend"), out.sum = input.like(sum, "sum");
+    normalize_samples(read(*norm, input), out);
+  });
+}
+
+int fastnorm_sample_norm_backward(const fastnorm_sample_norm* norm,
+                                  const fastnorm_sample_gradients* gradients,
+                                  fastnorm_error* error) {
+  return guarded(error, [&] {
+    const fastnorm_sample_gradients& g = given(gradients, "gradients");
+    const Input input(given(norm, "norm").x, 0);
+    const SampleNorm checked = read(*norm, input);
+    const RowGradients out{input.like(g.dy, "dy"), g.skip ? input.like(g.skip, "skip") : nullptr,
+                           input.like(g.dx, "dx"),
+                           norm->residual ? input.like(g.dresidual, "dresidual") : nullptr};
+    const Shape affine = shape_of(norm->gamma, "gamma");
+    float* dgamma = floats(g.dgamma, "dgamma", affine, "gamma");
+    normalize_samples_backward(checked, out, dgamma, floats(g.dbeta, "dbeta", affine, "gamma"));
   });
 }

@@ -208,21 +208,28 @@ void backward_input(const NormOperands& operands, const Tile& tile) {
   });
 }
 
-template <class T, class A>
-constexpr NormKernels kNormKernels = {moments<T>, forward<T, A>, backward_sums<T, A>,
-                                      backward_input<T, A>, kKeepsG<T, A>};
-
-template <class... A>
-const NormKernels* find_norm(const char* activation, DType dtype) {
-  static constexpr struct {
-    const char* name;
-    NormKernels by_dtype[3];
-  } kTable[] = {
-      {A::kName, {kNormKernels<float, A>, kNormKernels<Half, A>, kNormKernels<BFloat16, A>}}...};
-  for (const auto& entry : kTable) {
-    if (strcmp(entry.name, activation) == 0) return &entry.by_dtype[static_cast<int>(dtype)];
-  }
-  return nullptr;
+template <class Activation>
+void stage(const Stage& stage, const StageTables& tables) {
+  const Stage s = stage;
+  const StageTables t = tables;
+  const int64_t ahead = (1 + 512 / s.width) * s.x_stride;
+  const auto rows = [&](int64_t first, auto count) FASTNORM_LAMBDA {
+    for_each_vector(s.width, [&](int j, int n) FASTNORM_LAMBDA {
+      const Vec mean = load(t.mean + j), scale = load(t.scale + j), offset = load(t.offset + j);
+#pragma GCC unroll 4
+      for (int64_t row = first; row < first + count.kValue; ++row) {
+        const int64_t at = row * s.x_stride + j;
+        fetch(s.x, at + 2 * ahead);
+        Vec z = mul_add(load(s.x + at, n) - mean, scale, offset);
+        if (s.residual) fetch(s.residual, at + 2 * ahead), z += load(s.residual + at, n);
+        z = Activation::value(z, t.parameter);
+        store(s.out + row * s.out_stride + j, s.gate ? z * load(s.gate + j, n) : z, n);
+      }
+    });
+  };
+  int64_t row = 0;
+  for (; row + 4 <= s.rows; row += 4) rows(row, Constant<4>{});
+  for (; row < s.rows; ++row) rows(row, Constant<1>{});
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 #include "norm/norm.h"
 
 #include <cmath>
-#include <limits>
 #include <vector>
 
+#include "core/checks.h"
 #include "core/thread_pool.h"
 
 namespace fastnorm {
@@ -59,7 +59,7 @@ std::vector<float> table(const Tiling& tiling, Value value) {
 std::vector<double> inverse_deviations(const Norm& norm) {
   std::vector<double> inverse(norm.extent.channels);
   for (int64_t c = 0; c < norm.extent.channels; ++c) {
-    inverse[c] = 1 / std::sqrt(double{norm.variance[c]} + norm.epsilon);
+    inverse[c] = inverse_deviation(norm.variance[c], norm.epsilon);
   }
   return inverse;
 }
@@ -99,26 +99,65 @@ struct Plan {
   }
 };
 
-}  // namespace
-
-void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance) {
-  if (extent.size() == 0) {
-    std::fill_n(mean, extent.channels, std::numeric_limits<float>::quiet_NaN());
-    std::fill_n(variance, extent.channels, std::numeric_limits<float>::quiet_NaN());
-    return;
-  }
+ChannelSums moment_sums(Extent extent, DType dtype, const void* x) {
+  const std::vector<double> zeros(extent.channels);
+  if (extent.size() == 0) return {zeros, zeros};
   NormOperands operands{};
   operands.x = x;
-  const ChannelSums sums = reduce(Tiling(extent), extent.channels, operands,
-                                  active_isa().norm.find("linear", dtype)->moments);
-  const double count = static_cast<double>(extent.per_channel());
-  for (int64_t c = 0; c < extent.channels; ++c) {
-    // A double has twice a float's digits, which is what this subtraction can cancel.
-    const double average = sums.first[c] / count;
-    const double spread = sums.second[c] / count - average * average;
-    mean[c] = static_cast<float>(average);
-    variance[c] = spread < 0 ? 0 : static_cast<float>(spread);
+  const auto kernel = active_isa().norm.find("linear", dtype)->moments;
+  return reduce(Tiling(extent), extent.channels, operands, kernel);
+}
+
+// Gives each channel its group's totals.
+void share_within(int64_t group, ChannelSums* sums) {
+  if (group == 1) return;
+  for (std::vector<double>* own : {&sums->first, &sums->second}) {
+    for (auto at = own->begin(); at != own->end(); at += group) {
+      std::fill_n(at, group, std::accumulate(at, at + group, 0.0));
+    }
   }
+}
+
+}  // namespace
+
+const char* known_activation(const char* name) {
+  if (!active_isa().norm.find(&given(name, "activation"), DType::kFloat32)) {
+    reject(std::string("No kernel for the activation '") + name + "'.");
+  }
+  return name;
+}
+
+void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums) {
+  NormOperands operands{};
+  operands.x = x;
+  const auto kernel = active_isa().norm.find("linear", DType::kFloat32)->moments;
+  for (int j = 0; j < width; j += kMaxTileWidth) {
+    kernel(operands, {j, stride, 0, rows, std::min(kMaxTileWidth, width - j)},
+           {sums.first + j, sums.second + j});
+  }
+}
+
+void find_moments(double first, double second, int64_t count, float* mean, float* variance) {
+  // A double has twice a float's digits, which is what this subtraction can cancel.
+  const double average = count ? first / static_cast<double>(count) : NAN;
+  const double spread = count ? second / static_cast<double>(count) - average * average : NAN;
+  *mean = static_cast<float>(average);
+  *variance = spread < 0 ? 0 : static_cast<float>(spread);
+}
+
+void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance,
+                     int64_t group) {
+  ChannelSums sums = moment_sums(extent, dtype, x);
+  share_within(group, &sums);
+  const int64_t count = extent.size() ? extent.per_channel() * group : 0;
+  for (int64_t c = 0; c < extent.channels; ++c) {
+    find_moments(sums.first[c], sums.second[c], count, mean + c, variance + c);
+  }
+}
+
+void sum_channels(Extent extent, const float* x, float* sums) {
+  const std::vector<double> totals = moment_sums(extent, DType::kFloat32, x).first;
+  for (int64_t c = 0; c < extent.channels; ++c) sums[c] = static_cast<float>(totals[c]);
 }
 
 void update_moving(int64_t channels, const float* mean, const float* variance, float keep,
@@ -141,10 +180,11 @@ void normalize(const Norm& norm, void* y) {
 
 // With r = 1 / sqrt(variance + epsilon), d = x - mean and g = dy * activation'(z):
 //   dbeta = sum(g), dgamma = r * sum(g * d), dx = gamma * r * (g - (dbeta + d * r * dgamma) / n)
-// where the term over n is there only for batch statistics.
+// where the term over n is there only for batch statistics, and is summed over a group.
 void normalize_backward(const Norm& norm, const NormGradients& gradients) {
   const int64_t channels = norm.extent.channels;
   if (norm.extent.size() == 0) {
+    if (!gradients.dgamma) return;
     std::fill_n(gradients.dgamma, channels, 0.f);
     std::fill_n(gradients.dbeta, channels, 0.f);
     return;
@@ -153,23 +193,28 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
   NormOperands& operands = plan.operands;
   operands.dy = gradients.dy;
   operands.y = gradients.y;
-  const bool in_dx = plan.kernels.keeps_g && !gradients.dresidual && gradients.dx != norm.x;
-  void* const g = operands.out = in_dx ? gradients.dx : gradients.dresidual;
-  operands.streams = !in_dx && worth_streaming(norm.extent, operands);
-  const ChannelSums sums = reduce(plan.tiling, channels, operands, plan.kernels.backward_sums);
-  for (int64_t c = 0; c < channels; ++c) {
-    gradients.dbeta[c] = static_cast<float>(sums.first[c]);
-    gradients.dgamma[c] = static_cast<float>(sums.second[c] * plan.inverse[c]);
+  void* g = nullptr;
+  ChannelSums sums;
+  if (gradients.dgamma) {
+    const bool in_dx = plan.kernels.keeps_g && !gradients.dresidual && gradients.dx != norm.x;
+    g = operands.out = in_dx ? gradients.dx : gradients.dresidual;
+    operands.streams = !in_dx && worth_streaming(norm.extent, operands);
+    sums = reduce(plan.tiling, channels, operands, plan.kernels.backward_sums);
+    for (int64_t c = 0; c < channels; ++c) {
+      gradients.dbeta[c] = static_cast<float>(sums.first[c]);
+      gradients.dgamma[c] = static_cast<float>(sums.second[c] * plan.inverse[c]);
+      sums.first[c] *= norm.gamma[c], sums.second[c] *= norm.gamma[c];
+    }
   }
 
   std::vector<float> slope, offset;
   if (gradients.batch_statistics) {
-    const double share = -1.0 / static_cast<double>(norm.extent.per_channel());
-    const auto weight = [&](int64_t c) { return share * norm.gamma[c] * plan.inverse[c]; };
+    share_within(norm.group, &sums);
+    const double share = -1.0 / static_cast<double>(norm.extent.per_channel() * norm.group);
     slope = table(plan.tiling, [&](int64_t c) {
-      return weight(c) * plan.inverse[c] * plan.inverse[c] * sums.second[c];
+      return share * plan.inverse[c] * plan.inverse[c] * plan.inverse[c] * sums.second[c];
     });
-    offset = table(plan.tiling, [&](int64_t c) { return weight(c) * sums.first[c]; });
+    offset = table(plan.tiling, [&](int64_t c) { return share * plan.inverse[c] * sums.first[c]; });
     operands.dx_slope = slope.data();
     operands.dx_offset = offset.data();
   }

@@ -1,6 +1,8 @@
 // Batch normalization over whole tensors: two passes forward and two backward.
 #pragma once
 
+#include <cmath>
+
 #include "norm/table.h"
 #include "norm/tiling.h"
 
@@ -16,6 +18,7 @@ struct Norm {
   float epsilon;
   const char* activation;
   float parameter;
+  int64_t group = 1;  // this many channels in a row share their statistics
 };
 
 struct NormGradients {
@@ -24,15 +27,36 @@ struct NormGradients {
   bool batch_statistics;  // whether mean and variance are x's own
   void* dx;               // may be dy's buffer
   void* dresidual;        // or null; may be dy's buffer
-  float *dgamma, *dbeta;
+  float *dgamma, *dbeta;  // may both be null, without batch statistics
 };
 
 // The mean and the biased variance of each channel; NaN for an empty batch.
-void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance);
+void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance,
+                     int64_t group = 1);
+
+// Its parts, for one who has the tensor in the cache: sums of x and x^2, and what they come to.
+void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums);
+void find_moments(double first, double second, int64_t count, float* mean, float* variance);
+
+void sum_channels(Extent extent, const float* x, float* sums);
+
+inline double inverse_deviation(float variance, float epsilon) {
+  return 1 / std::sqrt(double{variance} + epsilon);
+}
+
+// Gives the name back, or rejects it.
+const char* known_activation(const char* name);
 
 // moving = moving * keep + batch * rate, but for channels whose statistics aren't finite.
 void update_moving(int64_t channels, const float* mean, const float* variance, float keep,
                    float rate, float* moving_mean, float* moving_variance);
+
+// A norm that leaves each of `size` elements as it is, before the activation.
+inline Norm activation_alone(int64_t size, DType dtype, const void* x, const char* activation,
+                             float parameter) {
+  static constexpr float kZero = 0, kOne = 1;
+  return {{size, 1, 1}, dtype, x, nullptr, &kZero, &kOne, &kOne, &kZero, 0, activation, parameter};
+}
 
 // y may be the buffer of x or of the residual.
 void normalize(const Norm& norm, void* y);

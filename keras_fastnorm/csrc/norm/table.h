@@ -33,6 +33,41 @@ struct Sums {
   double *first, *second;
 };
 
+// out = activation((x - mean) * scale + offset + residual) * gate, in float32, for `rows` runs of
+// `width` channels. The residual has x's stride. It and the gate may be null.
+struct Stage {
+  const float *x, *residual, *gate;
+  float* out;
+  int64_t x_stride, out_stride, rows;
+  int width;
+};
+
+struct StageTables {
+  const float *mean, *scale, *offset;
+  float parameter;
+};
+
+// Rows that are each normalized by themselves: z = (x - mean) * inverse * gamma + beta + residual.
+// Pointers are to whole tensors, and those of fastnorm.h's optional ones may be null.
+struct RowNorm {
+  const void *x, *residual;
+  const float *gamma, *beta;
+  float* statistics;  // the mean and the inverse deviation of each row
+  int width;
+  bool centered;
+  float epsilon, parameter;
+};
+
+struct RowOutputs {
+  const void* addend;
+  void *sum, *y;
+};
+
+struct RowGradients {
+  const void *dy, *skip;
+  void *dx, *dresidual;
+};
+
 struct NormKernels {
   // Sums of x and x^2.
   void (*moments)(const NormOperands&, const Tile&, Sums);
@@ -43,6 +78,12 @@ struct NormKernels {
   // out = g * scale + d * dx_slope + dx_offset.
   void (*backward_input)(const NormOperands&, const Tile&);
   bool keeps_g;
+  void (*stage)(const Stage&, const StageTables&);
+  bool is_costly;  // the activation
+  void (*rows_forward)(const RowNorm&, const RowOutputs&, int64_t first, int64_t end);
+  // Adds to the gradients of gamma and beta. Those and `spare` have whole vectors.
+  void (*rows_backward)(const RowNorm&, const RowGradients&, int64_t first, int64_t end,
+                        float* dgamma, float* dbeta, float* spare);
 };
 
 struct NormLoops {

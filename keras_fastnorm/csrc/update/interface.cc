@@ -1,4 +1,5 @@
 // The optimizer's part of fastnorm.h.
+#include <algorithm>
 #include <cstring>
 
 #include "core/checks.h"
@@ -29,6 +30,24 @@ class Leaders {
       const fastnorm_tensor* tensor = at(list, part * shapes_.size() + i, name);
       place(parameters[i], floats(tensor, name, shapes_[i], "its variable"));
     }
+  }
+
+  void read_gradient(size_t i, fastnorm_tensors list, const fastnorm_rows* rows) {
+    Parameter& p = parameters[i];
+    Shape shape = shapes_[i];
+    if (rows && rows->sparse) {
+      if (shape.empty() || rows->count < 0)
+        reject("Expected a variable with rows, and their count.");
+      const int64_t limit = std::exchange(shape[0], rows->count);
+      p.slice = limit ? p.size / limit : 0;
+      for (int64_t number = 0; number < rows->count; ++number) {
+        const int64_t row = (&given(rows->indices, "indices"))[number];
+        if (row >= limit) reject("A gradient's index is out of range: " + std::to_string(row));
+        if (row >= 0) p.places.emplace_back(row, number);
+      }
+      std::sort(p.places.begin(), p.places.end());
+    }
+    p.gradient = floats(at(list, i, "gradient"), "gradient", shape, "its variable");
   }
 
   std::vector<Parameter> parameters;
@@ -96,8 +115,10 @@ int fastnorm_update(const fastnorm_step* step, fastnorm_tensors variables, fastn
         (list < rule->slots ? p.slots[list] : p.accumulator) = at;
       });
     }
-    all.read(gradients, 0, "gradient", place_gradient);
-    for (int64_t i = 0; i < variables.count; ++i) all.parameters[i].decays = step->decays[i] == '1';
+    for (int64_t i = 0; i < variables.count; ++i) {
+      all.read_gradient(i, gradients, step->rows ? step->rows + i : nullptr);
+      all.parameters[i].decays = step->decays[i] == '1';
+    }
 
     *clip_factor = step->due ? apply_update(update, all.parameters) : 1;
     if (!step->due && accumulates) accumulate_gradients(update.loss_scale, all.parameters);

@@ -19,7 +19,8 @@ double gradient_squares(const UpdateOperands& operands, const Chunk& chunk) {
   const Chunk c = chunk;
   Vec sum{}, other{};  // two chains hide the latency of the addition
   for_each_vector(c.size, [&](int i, int n) FASTNORM_LAMBDA {
-    const Vec g = gradient(o, c, i, n), next = mul_add(g, g, other);
+    const Vec g = gradient(o, c, i, n),
+              next = c.squares ? other + load(c.squares + i, n) : mul_add(g, g, other);
     other = sum;
     sum = next;
   });
@@ -71,11 +72,12 @@ Norms update(const UpdateOperands& operands, const Chunk& chunk) {
   Vec weight_squares{}, direction_squares{};
   for_each_vector(c.size, [&](int i, int n) FASTNORM_LAMBDA {
     const Vec g = clamp(gradient(o, c, i, n) * o.clip_factor, -o.clip_value, o.clip_value);
+    const Vec square = c.squares ? load(c.squares + i, n) * o.clip_factor * o.clip_factor : g * g;
     if (c.accumulator) store(c.accumulator + i, Vec{}, n);
     Vec w = load(c.weights + i, n), state[kMaxSlots];
     if (o.decay != 0) w -= w * o.decay * o.learning_rate;
     for (int s = 0; s < R::kSlots; ++s) state[s] = load(c.slots[s] + i, n);
-    const Vec step = rule.step(g, state, o.learning_rate);
+    const Vec step = rule.step({g, square}, state, o.learning_rate);
     for (int s = 0; s < R::kSlots; ++s) store(c.slots[s] + i, state[s], n);
     if constexpr (R::kTrustRatio) {
       Vec direction{};  // the lanes past the end may hold 0 / 0

@@ -10,6 +10,11 @@
 namespace fastnorm {
 namespace {
 
+// Where slices of a sparse gradient meet, Keras sums their squares instead of squaring their sum.
+struct Gradient {
+  Vec value, square;
+};
+
 template <int Slots, int Coefficients>
 struct Rule {
   static constexpr int kSlots = Slots, kCoefficients = Coefficients;
@@ -20,7 +25,7 @@ struct Rule {
 struct Sgd : Rule<0, 0> {
   static constexpr const char* kName = "sgd";
 
-  FASTNORM_INLINE Vec step(Vec g, Vec*, float rate) const { return g * rate; }
+  FASTNORM_INLINE Vec step(Gradient g, Vec*, float rate) const { return g.value * rate; }
 };
 
 template <bool Nesterov>
@@ -28,19 +33,19 @@ struct Momentum : Rule<1, 1> {
   static constexpr const char* kName = Nesterov ? "nesterov" : "momentum";
   float momentum;
 
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float rate) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float rate) const {
     Vec& m = state[0];
-    m = m * momentum - g * rate;
-    return Nesterov ? g * rate - m * momentum : -m;
+    m = m * momentum - g.value * rate;
+    return Nesterov ? g.value * rate - m * momentum : -m;
   }
 };
 
 struct Moments {
   float rate_1, rate_2;  // 1 - beta
 
-  FASTNORM_INLINE void advance(Vec g, Vec& m, Vec& v) const {
-    m += (g - m) * rate_1;
-    v += (g * g - v) * rate_2;
+  FASTNORM_INLINE void advance(Gradient g, Vec& m, Vec& v) const {
+    m += (g.value - m) * rate_1;
+    v += (g.square - v) * rate_2;
   }
 };
 
@@ -50,7 +55,7 @@ struct Adam : Rule<2 + Amsgrad, 4> {
   Moments moments;
   float epsilon, corrected_rate;
 
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float) const {
     Vec &m = state[0], &v = state[1], &largest_v = state[2];
     moments.advance(g, m, v);
     if (Amsgrad) largest_v = at_least(v, largest_v);
@@ -68,7 +73,7 @@ struct Lamb : Rule<2, 5> {
     const Vec m = state[0], v = state[1];
     return m / correction_1 / (sqrt(v / correction_2) + epsilon);
   }
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float) const {
     moments.advance(g, state[0], state[1]);
     return direction(state);
   }
@@ -81,14 +86,14 @@ struct RmsProp : Rule<1 + WithMomentum + Centered, 4> {
                    : (Centered ? "rmsprop_centered" : "rmsprop");
   float rho, one_less_rho, epsilon, momentum;
 
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float rate) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float rate) const {
     Vec &v = state[0], &m = state[1], &mean = state[1 + WithMomentum];
-    Vec spread = v = v * rho + g * g * one_less_rho;
+    Vec spread = v = v * rho + g.square * one_less_rho;
     if (Centered) {
-      mean = mean * rho + g * one_less_rho;
+      mean = mean * rho + g.value * one_less_rho;
       spread -= mean * mean;
     }
-    const Vec increment = g * rate / sqrt(spread + epsilon);
+    const Vec increment = g.value * rate / sqrt(spread + epsilon);
     return WithMomentum ? m = m * momentum + increment : increment;
   }
 };
@@ -97,10 +102,10 @@ struct Adagrad : Rule<1, 1> {
   static constexpr const char* kName = "adagrad";
   float epsilon;
 
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float rate) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float rate) const {
     Vec& squares = state[0];
-    squares += g * g;
-    return g * rate / sqrt(squares + epsilon);
+    squares += g.square;
+    return g.value * rate / sqrt(squares + epsilon);
   }
 };
 
@@ -108,10 +113,10 @@ struct Lion : Rule<1, 4> {
   static constexpr const char* kName = "lion";
   float beta_1, rate_1, beta_2, rate_2;  // rate = 1 - beta
 
-  FASTNORM_INLINE Vec step(Vec g, Vec* state, float rate) const {
+  FASTNORM_INLINE Vec step(Gradient g, Vec* state, float rate) const {
     Vec& m = state[0];
-    const Vec blend = m * beta_1 + g * rate_1;
-    m = m * beta_2 + g * rate_2;
+    const Vec blend = m * beta_1 + g.value * rate_1;
+    m = m * beta_2 + g.value * rate_2;
     return (blend > 0 ? splat(1) : blend < 0 ? splat(-1) : blend) * rate;
   }
 };

@@ -15,6 +15,7 @@ struct Chunk {
   float* accumulator;  // or null
   float* slots[kMaxSlots];
   int size;
+  const float* squares = nullptr;  // if set, they stand in for those of the unscaled gradient
 };
 
 // g = clamp((gradient * unscale + accumulator) * average * clip_factor, +-clip_value);

@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 
+#include "core/scratch.h"
 #include "core/thread_pool.h"
 
 namespace fastnorm {
@@ -15,7 +16,8 @@ namespace {
 // so they don't depend on the number of threads.
 class Pieces {
  public:
-  explicit Pieces(const std::vector<Parameter>& parameters) : parameters_(parameters) {
+  explicit Pieces(const std::vector<Parameter>& parameters, float unscale = 1)
+      : parameters_(parameters), unscale_(unscale) {
     int64_t load = 0;
     for (size_t p = 0; p < parameters.size(); ++p) {
       for (int64_t start = 0; start < parameters[p].size; start += kPiece) {
@@ -54,12 +56,34 @@ class Pieces {
     const Piece& piece = pieces_[index];
     const Parameter& p = parameters_[piece.owner];
     const auto at = [&](auto* base) { return base ? base + piece.start : nullptr; };
-    Chunk chunk{at(p.weights), at(p.gradient), at(p.accumulator), {}, piece.size};
+    Chunk chunk{
+        at(p.weights), p.slice ? nullptr : at(p.gradient), at(p.accumulator), {}, piece.size};
     for (int s = 0; s < kMaxSlots; ++s) chunk.slots[s] = at(p.slots[s]);
+    if (p.slice) gather(p, piece, &chunk);
     return chunk;
   }
 
+  // Makes a piece of a sparse gradient dense, in the cache.
+  void gather(const Parameter& p, const Piece& piece, Chunk* chunk) const {
+    float* const sums = task_scratch(2 * kPiece);
+    float* const squares = sums + piece.size;
+    std::fill_n(sums, 2 * piece.size, 0.f);
+    const std::pair<int64_t, int64_t> first{piece.start / p.slice, 0};
+    for (auto at = std::lower_bound(p.places.begin(), p.places.end(), first);
+         at != p.places.end() && at->first * p.slice < piece.start + piece.size; ++at) {
+      const float* values = p.gradient + at->second * p.slice;
+      const int64_t start = at->first * p.slice - piece.start;
+      for (int64_t i = std::max<int64_t>(-start, 0); i < std::min(p.slice, piece.size - start);
+           ++i) {
+        sums[start + i] += values[i];
+        squares[start + i] += (values[i] * unscale_) * (values[i] * unscale_);
+      }
+    }
+    chunk->gradient = sums, chunk->squares = squares;
+  }
+
   const std::vector<Parameter>& parameters_;
+  const float unscale_;
   std::vector<Piece> pieces_;
   std::vector<size_t> task_starts_{0};
 };
@@ -96,7 +120,7 @@ std::vector<float> clip_factors(const Update& update, const UpdateOperands& oper
 
 float apply_update(const Update& update, const std::vector<Parameter>& parameters) {
   const RuleKernels& rule = *active_isa().update.find(update.rule);
-  const Pieces pieces(parameters);
+  const Pieces pieces(parameters, 1 / update.loss_scale);
   UpdateOperands shared{};
   shared.unscale = 1 / update.loss_scale;
   shared.average = 1.f / static_cast<float>(update.accumulation_steps);
@@ -109,7 +133,11 @@ float apply_update(const Update& update, const std::vector<Parameter>& parameter
   const std::vector<float> factors =
       clip_factors(update, shared, pieces, parameters.size(), &global_factor);
   std::vector<Norms> by_piece(pieces.size());
-  pieces.run([&](const Chunk& chunk, size_t i) {
+  // In Keras, these clippings make a gradient dense.
+  const bool densified =
+      update.clipping == Clipping::kValue || update.clipping == Clipping::kGlobalNorm;
+  pieces.run([&](Chunk chunk, size_t i) {
+    if (densified) chunk.squares = nullptr;
     UpdateOperands operands = shared;
     operands.clip_factor = factors[pieces.owner(i)];
     operands.decay = parameters[pieces.owner(i)].decays ? update.weight_decay : 0;

@@ -1,6 +1,7 @@
 // An optimizer's passes over many variables at once, in place.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "update/table.h"
@@ -15,6 +16,9 @@ struct Parameter {
   float* accumulator = nullptr;
   float* slots[kMaxSlots] = {};
   bool decays = false;
+  // A sparse gradient is slices of this many elements. With 0, it is dense.
+  int64_t slice = 0;
+  std::vector<std::pair<int64_t, int64_t>> places;  // each one's row and number, in order
 };
 
 enum class Clipping { kNone, kValue, kNorm, kGlobalNorm };

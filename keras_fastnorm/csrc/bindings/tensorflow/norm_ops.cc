@@ -7,28 +7,15 @@ namespace {
 
 Shape channels_of(const Tensor& x, int axis) { return {x.size(axis < 0 ? axis + x.rank : axis)}; }
 
-// Takes x, after the moving mean and variance if it is to update them.
-template <bool Moving>
 struct Moments {
   int axis;
-  float keep = 0, rate = 0;
 
-  explicit Moments(const Attributes& attributes) : axis(attributes.integer("axis")) {
-    if (Moving) {
-      keep = attributes.real("keep");
-      rate = attributes.real("rate");
-    }
-  }
+  explicit Moments(const Attributes& attributes) : axis(attributes.integer("axis")) {}
 
   void run(Call& call) const {
-    const Tensor* x = call.input(Moving ? 2 : 0);
+    const Tensor* x = call.input(0);
     const Shape channels = channels_of(*x, axis);
-    const Tensor *mean = call.output(0, channels), *variance = call.output(1, channels);
-    invoke(fastnorm_moments, x, axis, mean, variance);
-    if (!Moving) return;
-    call.lock_variables(2);
-    invoke(fastnorm_move_statistics, mean, variance, keep, rate, call.variable(0),
-           call.variable(1));
+    invoke(fastnorm_moments, x, axis, call.output(0, channels), call.output(1, channels));
   }
 
   // A shape function can't read the axis through the C API, so it knows only the rank.
@@ -36,6 +23,19 @@ struct Moments {
     TF_ShapeHandle* shape = TF_ShapeInferenceContextVectorFromSize(context, -1);
     for (int i = 0; i < 2; ++i) TF_ShapeInferenceContextSetOutput(context, i, shape, status);
     TF_DeleteShapeHandle(shape);
+  }
+};
+
+struct Move {
+  float keep, rate;
+
+  explicit Move(const Attributes& attributes)
+      : keep(attributes.real("keep")), rate(attributes.real("rate")) {}
+
+  void run(Call& call) const {
+    call.lock_variables(2);
+    invoke(fastnorm_move_statistics, call.input(2), call.input(3), keep, rate, call.variable(0),
+           call.variable(1));
   }
 };
 
@@ -132,16 +132,17 @@ struct ApplyGrad : NormOp {
 constexpr const char* kType = "T: {float, half, bfloat16}";
 
 const bool registered[] = {
-    register_op<Moments<false>>({"FastNormMoments",
-                                 {"x: T"},
-                                 {"mean: float", "variance: float"},
-                                 {kType, "axis: int"},
-                                 Moments<false>::shapes}),
-    register_op<Moments<true>>({"FastNormMovingMoments",
-                                {"moving_mean: resource", "moving_variance: resource", "x: T"},
-                                {"mean: float", "variance: float"},
-                                {kType, "axis: int", "keep: float", "rate: float"},
-                                Moments<true>::shapes}),
+    register_op<Moments>({"FastNormMoments",
+                          {"x: T"},
+                          {"mean: float", "variance: float"},
+                          {kType, "axis: int"},
+                          Moments::shapes}),
+    register_op<Move>(
+        {"FastNormMove",
+         {"moving_mean: resource", "moving_variance: resource", "mean: float", "variance: float"},
+         {},
+         {"keep: float", "rate: float"},
+         shape_none}),
     register_op<Apply>({"FastNormApply",
                         {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float",
                          "residual: N * T"},

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "bindings/tensorflow/arena.h"
+
 namespace fastnorm {
 namespace {
 
@@ -45,6 +47,7 @@ Tensor::Tensor(TF_Tensor* handle) : fastnorm_tensor{}, handle_(handle, TF_Delete
   dtype = type == tf::kFloat      ? FASTNORM_FLOAT32
           : type == tf::kHalf     ? FASTNORM_FLOAT16
           : type == tf::kBFloat16 ? FASTNORM_BFLOAT16
+          : type == tf::kUint8    ? FASTNORM_UINT8
                                   : FASTNORM_OTHER_DTYPE;
 }
 
@@ -60,6 +63,16 @@ float Attributes::real(const char* name) const {
   TF_OpKernelConstruction_GetAttrFloat(context_, name, &value, status_);
   status_.check();
   return value;
+}
+
+std::vector<float> Attributes::reals(const char* name) const {
+  int32_t count = 0, total = 0;
+  TF_OpKernelConstruction_GetAttrSize(context_, name, &count, &total, status_);
+  status_.check();
+  std::vector<float> values(count);
+  TF_OpKernelConstruction_GetAttrFloatList(context_, name, values.data(), count, status_);
+  status_.check();
+  return values;
 }
 
 bool Attributes::flag(const char* name) const {
@@ -125,6 +138,24 @@ static void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] siz
 }
 
 const Tensor* Call::output(int index, const Shape& shape, const std::vector<int>& reusable) {
+  int64_t count = 1;  // TensorFlow would abort on a shape that can't be
+  for (const int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(count, size, &count) || shape.size() > 254) {
+      reject("An output would have a negative size, or too large a one. Is the input too small?");
+    }
+  }
+  const TF_DataType type = TF_ExpectedOutputDataType(context_, index);
+  size_t bytes = 0;
+  void* kept =
+      __builtin_mul_overflow(count, TF_DataTypeSize(type), &bytes) ? nullptr : arena::take(bytes);
+  if (kept) {
+    TF_Tensor* handle = TF_NewTensor(type, shape.data(), static_cast<int>(shape.size()), kept,
+                                     bytes, arena::give_back, nullptr);
+    const Tensor* tensor = keep(Tensor(handle));
+    TF_SetOutput(context_, index, handle, status_);
+    status_.check();
+    return tensor;
+  }
   int forwarded = -1;
   Tensor tensor(TF_ForwardInputOrAllocateOutput(
       context_, reusable.data(), static_cast<int>(reusable.size()), index, shape.data(),

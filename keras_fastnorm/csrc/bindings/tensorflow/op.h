@@ -58,6 +58,7 @@ class Attributes {
   explicit Attributes(TF_OpKernelConstruction* context) : context_(context) {}
   int integer(const char* name) const;
   float real(const char* name) const;
+  std::vector<float> reals(const char* name) const;
   bool flag(const char* name) const;
   std::string text(const char* name) const;
 
@@ -72,6 +73,7 @@ class Call {
   explicit Call(TF_OpKernelContext* context) : context_(context) {}
   ~Call();
   int inputs() const { return TF_NumInputs(context_); }
+  int outputs() const { return TF_NumOutputs(context_); }
   // Looks without holding on: an input that is held can't become an output.
   Tensor peek(int index) const;
   const Tensor* input(int index);

@@ -29,6 +29,9 @@ void TF_SetStatus(TF_Status*, TF_Code, const char* message);
 TF_Code TF_GetCode(const TF_Status*);
 const char* TF_Message(const TF_Status*);
 
+TF_Tensor* TF_NewTensor(TF_DataType, const int64_t* dims, int rank, void* data, size_t bytes,
+                        void (*release)(void* data, size_t bytes, void*), void*);
+size_t TF_DataTypeSize(TF_DataType);
 void TF_DeleteTensor(TF_Tensor*);
 TF_DataType TF_TensorType(const TF_Tensor*);
 int TF_NumDims(const TF_Tensor*);
@@ -69,6 +72,8 @@ void TF_OpKernelConstruction_GetAttrInt32(TF_OpKernelConstruction*, const char* 
                                           TF_Status*);
 void TF_OpKernelConstruction_GetAttrFloat(TF_OpKernelConstruction*, const char* name, float*,
                                           TF_Status*);
+void TF_OpKernelConstruction_GetAttrFloatList(TF_OpKernelConstruction*, const char* name, float*,
+                                              int max_values, TF_Status*);
 void TF_OpKernelConstruction_GetAttrBool(TF_OpKernelConstruction*, const char* name, unsigned char*,
                                          TF_Status*);
 void TF_OpKernelConstruction_GetAttrString(TF_OpKernelConstruction*, const char* name, char*,
@@ -76,6 +81,9 @@ void TF_OpKernelConstruction_GetAttrString(TF_OpKernelConstruction*, const char*
 
 void TF_OpKernelContext_Failure(TF_OpKernelContext*, TF_Status*);
 int TF_NumInputs(TF_OpKernelContext*);
+int TF_NumOutputs(TF_OpKernelContext*);
+TF_DataType TF_ExpectedOutputDataType(TF_OpKernelContext*, int index);
+void TF_SetOutput(TF_OpKernelContext*, int index, const TF_Tensor*, TF_Status*);
 void TF_GetInput(TF_OpKernelContext*, int index, TF_Tensor**, TF_Status*);
 TF_Tensor* TF_ForwardInputOrAllocateOutput(TF_OpKernelContext*, const int* candidates,
                                            int candidate_count, int index, const int64_t* dims,
@@ -95,7 +103,7 @@ void TF_GetInputTensorFromVariable(TF_OpKernelContext*, int index, bool lock_hel
 }  // extern "C"
 
 namespace fastnorm::tf {
-constexpr int kFloat = 1, kBFloat16 = 14, kHalf = 19;
+constexpr int kFloat = 1, kUint8 = 4, kBFloat16 = 14, kHalf = 19;
 constexpr int kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8, kFailedPrecondition = 9,
               kInternal = 13;
 }  // namespace fastnorm::tf

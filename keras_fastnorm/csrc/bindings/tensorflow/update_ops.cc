@@ -1,4 +1,6 @@
 // The optimizer's ops. Each takes all variables at once, as lists of inputs.
+#include <algorithm>
+
 #include "bindings/tensorflow/op.h"
 
 namespace fastnorm {
@@ -11,6 +13,12 @@ class Reader {
 
   fastnorm_tensors variables(int count) { return list(count, &Call::variable); }
   fastnorm_tensors tensors(int count) { return list(count, &Call::input); }
+  fastnorm_rows rows() {
+    if (next_ >= call_.inputs()) reject("Expected indices for each sparse gradient.");
+    const Tensor* indices = call_.input(next_++);
+    return {true, static_cast<const int64_t*>(indices->data),
+            static_cast<int64_t>(indices->bytes() / sizeof(int64_t))};
+  }
   template <class T>
   T scalar(const char* name) {
     return call_.scalar<T>(next_++, name);
@@ -30,7 +38,7 @@ class Reader {
 
 struct UpdateOp {
   int count, state_count, coefficient_count, accumulation_steps;
-  std::string rule, decays, clipping;
+  std::string rule, decays, sparse, clipping;
 
   explicit UpdateOp(const Attributes& attributes)
       : count(attributes.integer("N")),
@@ -39,6 +47,7 @@ struct UpdateOp {
         accumulation_steps(attributes.integer("accumulation_steps")),
         rule(attributes.text("rule")),
         decays(attributes.text("decays")),
+        sparse(attributes.text("sparse")),
         clipping(attributes.text("clipping")) {}
 
   void run(Call& call) const {
@@ -49,18 +58,24 @@ struct UpdateOp {
     std::vector<float> coefficients(coefficient_count);
     for (float& coefficient : coefficients) coefficient = in.scalar<float>("coefficient");
     // A braced list is evaluated in order, which is that of the inputs.
-    const fastnorm_step step{rule.c_str(),
-                             coefficients.data(),
-                             coefficient_count,
-                             in.scalar<float>("learning_rate"),
-                             in.scalar<float>("loss_scale"),
-                             in.scalar<float>("weight_decay"),
-                             decays.c_str(),
-                             clipping.c_str(),
-                             in.scalar<float>("clip"),
-                             in.scalar<float>("other_squares"),
-                             accumulation_steps,
-                             in.scalar<bool>("due")};
+    fastnorm_step step{rule.c_str(),
+                       coefficients.data(),
+                       coefficient_count,
+                       in.scalar<float>("learning_rate"),
+                       in.scalar<float>("loss_scale"),
+                       in.scalar<float>("weight_decay"),
+                       decays.c_str(),
+                       clipping.c_str(),
+                       in.scalar<float>("clip"),
+                       in.scalar<float>("other_squares"),
+                       accumulation_steps,
+                       in.scalar<bool>("due"),
+                       nullptr};
+    std::vector<fastnorm_rows> rows(count);
+    for (size_t i = 0; i < std::min(sparse.size(), rows.size()); ++i) {
+      if (sparse[i] == '1') rows[i] = in.rows();
+    }
+    step.rows = rows.data();
     invoke(fastnorm_update, &step, variables, state, gradients,
            static_cast<float*>(call.output(0, {})->data));
   }
@@ -95,10 +110,12 @@ const bool registered[] = {
         {"FastNormUpdate",
          {"variables: N * resource", "state: S * resource", "gradients: N * float",
           "coefficients: K * float", "learning_rate: float", "loss_scale: float",
-          "weight_decay: float", "clip: float", "other_squares: float", "due: bool"},
+          "weight_decay: float", "clip: float", "other_squares: float", "due: bool",
+          "indices: M * int64"},
          {"clip_factor: float"},
-         {"N: int >= 1", "S: int >= 0", "K: int >= 0", "rule: string", "decays: string",
-          "clipping: {'none', 'value', 'norm', 'global_norm'}", "accumulation_steps: int >= 1"},
+         {"N: int >= 1", "S: int >= 0", "K: int >= 0", "M: int >= 0", "sparse: string",
+          "rule: string", "decays: string", "clipping: {'none', 'value', 'norm', 'global_norm'}",
+          "accumulation_steps: int >= 1"},
          shape_scalar}),
     register_op<AverageOp>({"FastNormAverage",
                             {"variables: N * resource", "averages: N * resource", "momentum: float",

@@ -11,7 +11,14 @@ constexpr int kMajor = 0, kNewestMinor = 3;
 
 enum Extension : int { kMetadata = 1 };
 enum Code : int { kInvalidArgument = 3, kResourceExhausted = 8, kInternal = 13 };
-enum Type : int { kInt64 = 5, kFloat16 = 10, kFloat32 = 11, kFloat64 = 12, kBFloat16 = 16 };
+enum Type : int {
+  kInt64 = 5,
+  kUint8 = 6,
+  kFloat16 = 10,
+  kFloat32 = 11,
+  kFloat64 = 12,
+  kBFloat16 = 16
+};
 enum Kind : int { kArray = 1, kScalar = 3, kString = 4 };
 
 struct Link {

@@ -25,6 +25,12 @@ std::string text(const Attributes& all, const char* name) {
   return {found.data, found.size};
 }
 
+int64_t integer(const Attributes& all, const char* name) {
+  const Scalar& found = attribute<Scalar>(all, name, kScalar);
+  if (found.dtype != kInt64) throw std::invalid_argument(std::string("Expected int64: ") + name);
+  return *static_cast<const int64_t*>(found.value);
+}
+
 std::vector<fastnorm_tensor> tensors(const Buffers& buffers, int64_t count) {
   std::vector<fastnorm_tensor> found;
   for (int64_t i = 0; i < count; ++i) {
@@ -32,6 +38,7 @@ std::vector<fastnorm_tensor> tensors(const Buffers& buffers, int64_t count) {
     const int dtype = b.dtype == kFloat32    ? FASTNORM_FLOAT32
                       : b.dtype == kFloat16  ? FASTNORM_FLOAT16
                       : b.dtype == kBFloat16 ? FASTNORM_BFLOAT16
+                      : b.dtype == kUint8    ? FASTNORM_UINT8
                                              : FASTNORM_OTHER_DTYPE;
     found.push_back({b.data, b.shape, static_cast<int32_t>(b.rank), dtype});
   }
@@ -45,13 +52,10 @@ Error* fail(const Frame& frame, Code code, const char* message) {
 
 Error* run(const Frame& frame) {
   const Array& numbers = attribute<Array>(frame.attributes, "numbers", kArray);
-  // The last inputs only make XLA wait for them.
-  const Scalar& awaited = attribute<Scalar>(frame.attributes, "awaited", kScalar);
-  if (numbers.dtype != kFloat64 || awaited.dtype != kInt64) {
-    throw std::invalid_argument("Expected `numbers` in float64, and `awaited` in int64.");
-  }
+  if (numbers.dtype != kFloat64) throw std::invalid_argument("Expected `numbers` in float64.");
   const int64_t count = frame.inputs.count;
-  const int64_t unused = std::clamp<int64_t>(*static_cast<const int64_t*>(awaited.value), 0, count);
+  // The last inputs only make XLA wait for them.
+  const int64_t unused = std::clamp<int64_t>(integer(frame.attributes, "awaited"), 0, count);
   const auto inputs = tensors(frame.inputs, count - unused);
   const auto outputs = tensors(frame.outputs, frame.outputs.count);
   const std::string name = text(frame.attributes, "name"), words = text(frame.attributes, "text");
@@ -60,7 +64,8 @@ Error* run(const Frame& frame) {
                                  {outputs.data(), frame.outputs.count},
                                  static_cast<const double*>(numbers.data),
                                  static_cast<int64_t>(numbers.size),
-                                 words.c_str()};
+                                 words.c_str(),
+                                 static_cast<uint32_t>(integer(frame.attributes, "absent"))};
   fastnorm_error error;
   const int status = fastnorm_call(&request, &error);
   if (status == FASTNORM_OK) return nullptr;

@@ -1,0 +1,65 @@
+"""Runs the requests of layer, RMS and group norms by Triton. gpu/sample_norm.py tells how."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keras_fastnorm.backends.torch import binding, functions, launch
+from keras_fastnorm.backends.torch.triton_norm import aligned
+from keras_fastnorm.native.requests import Request
+
+WIDEST = 4096  # a row or a group must fit one tile
+_TILE = 2048  # elements, unless a row has more
+_MOST_PROGRAMS = 1024  # backward, where each leaves sums of its own
+
+
+def constants_for(width: int) -> tuple[int, int, int]:
+    """ALIGN, WIDTH and HEIGHT."""
+    wide = 1 << (width - 1).bit_length()
+    return math.gcd(width, 8), wide, max(_TILE // wide, 1)
+
+
+def call(
+    name: str, inputs: Sequence[Any], outputs: Sequence[Tensor], numbers: Sequence[float], text: str
+) -> None:
+    """As `binding.call`."""
+    x, gamma, beta, *others = inputs
+    tensors = aligned(x), gamma.contiguous(), beta.contiguous(), *map(aligned, others)
+    groups, centered, epsilon, parameter = (
+        int(numbers[0]),
+        bool(numbers[1]),
+        *map(float, numbers[2:]),
+    )
+    channels, kernels, forward = gamma.numel(), launch.kernels("sample_norm"), name == "sample_norm"
+    rows, width = x.numel() // channels, channels // (groups or 1)
+    constants: tuple[Any, ...] = (*constants_for(width), text)
+    units, height = width // constants[0], constants[2]
+    if groups:
+        kernel = kernels.groups_forward if forward else kernels.groups_backward
+        count, programs, sizes = len(x), len(x) * groups, (groups, units, rows // len(x))
+    else:
+        kernel = kernels.rows_forward if forward else kernels.rows_backward
+        span = height * (1 if forward else math.ceil(rows / height / _MOST_PROGRAMS))
+        count = programs = math.ceil(rows / span)
+        sizes, constants = (rows, units, span), (*constants, centered)
+    if forward:
+        results = (*outputs, None)[:3]
+        launch.launch(kernel, programs, (*tensors, *results, epsilon, parameter, *sizes), constants)
+        return
+    dx, dgamma, dbeta, dresidual = (*outputs, None)[:4]
+    parts = gamma.new_empty((count, 2, *gamma.shape))
+    launch.launch(kernel, programs, (*tensors, dx, parts, dresidual, parameter, *sizes), constants)
+    torch.sum(parts[:, 0], 0, out=dgamma)
+    torch.sum(parts[:, 1], 0, out=dbeta)
+
+
+def _run(request: Request, after: Sequence[Any] = ()) -> list[Tensor]:
+    outputs = binding.new_outputs(request)
+    call(request.name, request.inputs, outputs, request.numbers, request.text)
+    return outputs
+
+
+BINDING = functions.bound_to((_run, functions.as_an_op("triton", call)))
