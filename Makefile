@@ -37,7 +37,9 @@ lint: $(VENV)/.installed-dev
 	$(bin)/ruff format --check .
 	$(bin)/mypy
 
+# Without its dependencies, OpenVINO comes without its telemetry.
 bench: $(VENV)/.installed-bench
+	$(bin)/python -m pip install --no-deps openvino
 	$(bin)/python benchmarks/run.py
 
 # Builds in build/$(1) with the options $(2), and runs the C++ tests.

@@ -110,6 +110,21 @@ def table() -> str:
     )
 
 
+def embedding() -> str:
+    """Steps of a model that is little else than its table, so that they time its update."""
+
+    def step(wrap: Callable[[Any], Any]) -> Callable[[], object]:
+        stack = [keras.layers.Embedding(100_000, 64), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((20,), dtype="int32"), *stack])
+        model.compile(wrap(keras.optimizers.Adam()), "mse")
+        return lambda: model.train_on_batch(tokens, targets)
+
+    tokens, targets = tf.random.uniform((256, 20), 0, 100_000, tf.int32), tf.zeros((256, 1))
+    timers = {n: pairing.timer(step(w)) for n, w in zip(("stock", "fused"), _WRAPS, strict=True)}
+    cell = _cell(pairing.alternate(timers, 11), "stock", "fused")
+    return page.table(["optimizer", "table", "step, ms"], [["Adam", "100,000 x 64", cell]])
+
+
 def _cell(times: dict[str, list[float]], peer: str, ours: str) -> str:
     a, b = (1000 * statistics.median(times[name]) for name in (peer, ours))
     return f"{a:.1f} → {b:.1f}; **{pairing.ratio(times[peer], times[ours])}**"

@@ -2,7 +2,7 @@
 
 python benchmarks/run.py [SECTION ...]
 
-All sections take about an hour on two cores, and 16 GB. Nothing else should run meanwhile.
+All sections take about 90 minutes on two cores, and 16 GB. Nothing else should run meanwhile.
 """
 
 import argparse
@@ -20,6 +20,10 @@ SECTIONS = {
     "machine": "steps:machine",
     "applications": "steps:applications",
     "layer-types": "steps:layer_types",
+    "growth": "steps:growth",
+    "prediction": "inference:prediction",
+    "head": "inference:head",
+    "embedding": "optimizer:embedding",
     "modes": "steps:modes",
     "batches": "steps:batches",
     "no-norms": "steps:without_norms",

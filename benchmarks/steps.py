@@ -24,6 +24,12 @@ _BATCHES = {
     **{"unet": 8, "group_norm_unet": 8, "resnet_1d": 32, "convnet_3d": 8, "vit": 16},
 }
 _BACKENDS = {"torch": "PyTorch", "jax": "JAX"}
+EITHER_SETTING = (
+    "stock, ms, oneDNN on / off",
+    "fused, the same",
+    "best over best",
+    "fused, off over on",
+)
 _PAIR = ("stock, ms", "fused, ms", "speed-up", "first step, s", "peak memory, MiB")
 
 
@@ -38,7 +44,7 @@ def _ms(result: Result) -> str:
     return f"{1000 * statistics.median(result.seconds):,.0f}"
 
 
-def _race(entries: Mapping[str, Contender], rounds: int = _ROUNDS) -> dict[str, Result]:
+def race(entries: Mapping[str, Contender], rounds: int = _ROUNDS) -> dict[str, Result]:
     results = contenders.race(entries, rounds)
     print({name: _ms(result) for name, result in results.items()}, file=sys.stderr, flush=True)
     return results
@@ -76,7 +82,7 @@ def applications() -> str:
             "PyTorch": Contender("peers:torch_step", asdict(workload), {"KERAS_BACKEND": "torch"}),
             "no norms": Contender("networks:step_without_norms", asdict(workload)),
         }
-        results = _race(_sides(workload) | peers)
+        results = race(_sides(workload) | peers)
         rows.append([name, *_pair(results)])
         ours = results["fused"].seconds
         peer_rows.append(
@@ -98,7 +104,7 @@ def applications() -> str:
     )
 
 
-def _on_and_off(sides: Mapping[str, Contender]) -> dict[str, Contender]:
+def on_and_off(sides: Mapping[str, Contender]) -> dict[str, Contender]:
     return {
         f"{side} {name}": replace(contender, environment={"TF_ENABLE_ONEDNN_OPTS": flag})
         for side, contender in sides.items()
@@ -112,6 +118,19 @@ def _better(results: Mapping[str, Result], side: str) -> Result:
     )
 
 
+def with_either_setting(sides: Mapping[str, Contender]) -> list[object]:
+    found = race(on_and_off(sides), 7)
+    times = [f"{_ms(found[f'{side} on'])} / {_ms(found[f'{side} off'])}" for side in sides]
+    best = _pair({side: _better(found, side) for side in sides})[2]
+    cells: list[object] = [
+        *times,
+        best,
+        ratio(found["fused off"].seconds, found["fused on"].seconds),
+    ]
+    print(page.row(cells), file=sys.stderr, flush=True)
+    return cells
+
+
 def layer_types(names: Iterable[str] = _BATCHES) -> str:
     rows = []
     for name in names:
@@ -121,15 +140,17 @@ def layer_types(names: Iterable[str] = _BATCHES) -> str:
             if own
             else _sides(Workload(name, size, 224))
         )
-        found = _race(_on_and_off(sides), 7)
-        best = _pair({side: _better(found, side) for side in sides})[2]
-        times = [f"{_ms(found[f'{side} on'])} / {_ms(found[f'{side} off'])}" for side in sides]
-        rows.append(
-            [name, size, *times, best, ratio(found["fused off"].seconds, found["fused on"].seconds)]
-        )
-        print(page.row(rows[-1]), file=sys.stderr, flush=True)
-    header = ["model", "batch", "stock, ms, oneDNN on / off", "fused, the same", "best over best"]
-    return f"{_where()}\n\n{page.table([*header, 'fused, off over on'], rows)}"
+        rows.append([name, size, *with_either_setting(sides)])
+    return f"{where()}\n\n{page.table(['model', 'batch', *EITHER_SETTING], rows)}"
+
+
+def growth() -> str:
+    rows = []
+    for name in _APPLICATIONS[:2]:
+        small, large = (race(_sides(Workload(name, size, 224)), 1) for size in (4, 32))
+        stock, fused = ((large[s].peak_mb - small[s].peak_mb) / 28 for s in ("stock", "fused"))
+        rows.append([name, f"{stock:.0f} → {fused:.0f} ({fused / stock:.2f}x)"])
+    return page.table(["model", "peak MiB per added image, from batch 4 to 32"], rows)
 
 
 def modes() -> str:
@@ -142,24 +163,23 @@ def modes() -> str:
         "the trainers' ResNet-50": example("graph"),
         "the trainers' ResNet-50, eager": example("eager"),
     }
-    return page.table(["case", *_PAIR], [[name, *_pair(_race(c, 3))] for name, c in cases.items()])
+    return page.table(["case", *_PAIR], [[name, *_pair(race(c, 3))] for name, c in cases.items()])
 
 
 def batches() -> str:
-    rows, growth = [], []
+    rows, scalings = [], []
     for name in _APPLICATIONS:
-        small = _race(_sides(Workload(name, 4, 224)), 3)
+        small = race(_sides(Workload(name, 4, 224)), 3)
         rows.append([name, 4, *_pair(small)])
         if name not in ("ResNet50", "MobileNetV2"):
             continue
-        large = _race(_sides(Workload(name, 32, 224)), 2)
+        large = race(_sides(Workload(name, 32, 224)), 2)
         rows.append([name, 32, *_pair(large)])
-        stock, fused = ((large[s].peak_mb - small[s].peak_mb) / 28 for s in ("stock", "fused"))
-        both = _race({str(n): Workload(name, n, 224).contender(True) for n in (16, 160)}, 2)
+        both = race({str(n): Workload(name, n, 224).contender(True) for n in (16, 160)}, 2)
         scaling = ratio([t / 10 for t in both["160"].seconds], both["16"].seconds)
-        growth.append([name, f"{stock:.0f} → {fused:.0f} ({fused / stock:.2f}x)", scaling])
-    header = ["model", "peak MiB per added image", "fused time per image, batch 160 over 16"]
-    return f"{page.table(['model', 'batch', *_PAIR], rows)}\n\n{page.table(header, growth)}"
+        scalings.append([name, scaling])
+    header = ["model", "fused time per image, batch 160 over 16"]
+    return f"{page.table(['model', 'batch', *_PAIR], rows)}\n\n{page.table(header, scalings)}"
 
 
 def without_norms() -> str:
@@ -167,30 +187,32 @@ def without_norms() -> str:
     cases += [("smallnet", 64, ""), ("smallnet", 256, ""), ("transformer", 16, "adamw")]
     rows = []
     for name, size, optimizer in cases:
-        results = _race(_own("own_step", name=name, batch_size=size, optimizer=optimizer), 7)
+        results = race(_own("own_step", name=name, batch_size=size, optimizer=optimizer), 7)
         rows.append([name + f" ({optimizer})" * bool(optimizer), size, *_pair(results)])
     return page.table(["model", "batch", *_PAIR], rows)
 
 
-def _where() -> str:
+def where() -> str:
     return f"On {hardware.cpu_name()}, with the {library.require().isa} kernels."
 
 
 def backends() -> str:
     rows = []
     for model, (backend, name) in itertools.product(_APPLICATIONS[:3], _BACKENDS.items()):
-        large = _race(_sides(Workload(model, 16, 224), KERAS_BACKEND=backend), 2)
-        small = _race(_sides(Workload(model, 4, 224), KERAS_BACKEND=backend), 1)
+        large = race(_sides(Workload(model, 16, 224), KERAS_BACKEND=backend), 2)
+        small = race(_sides(Workload(model, 4, 224), KERAS_BACKEND=backend), 1)
         stock, ours = ((large[s].peak_mb - small[s].peak_mb) / 12 for s in ("stock", "fused"))
         rows.append([model, name, *_pair(large), f"{stock:.0f} → {ours:.0f} ({ours / stock:.2f}x)"])
-    return f"At batch 16. {_where()}\n\n{page.table(['model', 'backend', *_PAIR, 'MiB per added image'], rows)}"
+    table = page.table(["model", "backend", *_PAIR, "MiB per added image"], rows)
+    return f"At batch 16. {where()}\n\n{table}"
 
 
 def against_tensorflow() -> str:
     rows = []
     for model in _APPLICATIONS[:3]:
         contender = functools.partial(Workload(model, 16, 224).contender, True)
-        found = _race({b: contender(KERAS_BACKEND=b) for b in ("tensorflow", *_BACKENDS)}, 11)
+        found = race({b: contender(KERAS_BACKEND=b) for b in ("tensorflow", *_BACKENDS)}, 11)
         shares = (ratio(found["tensorflow"].seconds, found[b].seconds) for b in _BACKENDS)
         rows.append([model, _ms(found["tensorflow"]), *shares])
-    return f"At batch 16. {_where()}\n\n{page.table(['model', 'TensorFlow, ms', *_BACKENDS.values()], rows)}"
+    table = page.table(["model", "TensorFlow, ms", *_BACKENDS.values()], rows)
+    return f"At batch 16. {where()}\n\n{table}"

@@ -3,10 +3,12 @@
 from keras_fastnorm.batch_size.find import find_batch_size
 from keras_fastnorm.callbacks import FastNormCallback
 from keras_fastnorm.fusion.convert import convert, revert
+from keras_fastnorm.fusion.fold import fold
 from keras_fastnorm.fusion.report import report
 from keras_fastnorm.fusion.to_stock import to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
+from keras_fastnorm.recalibration import recalibrate
 from keras_fastnorm.runtime import setup
 
 __all__ = [
@@ -15,6 +17,8 @@ __all__ = [
     "FusedOptimizer",
     "convert",
     "find_batch_size",
+    "fold",
+    "recalibrate",
     "report",
     "revert",
     "setup",

@@ -94,6 +94,8 @@ class Backend:
     context: Callable[[Sequence[Any], bool], Context] = lambda operands, training: Context()
     # Whether a tensor is part of the graph being traced, which prunes what goes unused.
     is_traced: Callable[[Any], bool] = lambda tensor: False
+    # Whether a tape records any of some tensors. Set only where tapes watch frozen weights too.
+    is_taped: Callable[[Sequence[Any]], bool] | None = None
     # Whether a compiler is reading our Python code, which must then keep no state.
     is_compiling: Callable[[], bool] = lambda: False
     # Marks a function that such a compiler must run instead of reading it.
@@ -101,6 +103,8 @@ class Backend:
     # Whether the framework runs a user's code around a layer's call, or around every layer's.
     is_hooked: Callable[[Any], bool] = lambda layer: False
     are_all_hooked: Callable[[], bool] = lambda: False
+    # Keeps an eager call from holding on to tensors for a backward pass.
+    no_gradients: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     compiler: str = "XLA"  # what `jit_compile` turns on
     keeps_traces: bool = False  # whether a traced step ignores later changes to `trainable`
     eager: Eager | None = None

@@ -8,8 +8,30 @@ from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.trainers import data_adapters
 
 _GLOBAL_SEEDS = "global_seed_generator"
+
+
+@contextlib.contextmanager
+def inputs_of(x: Any, batch_size: int | None, steps: int | None) -> Iterator[Iterator[Any]]:
+    """The batches that `predict` would call a model on, as NumPy arrays."""
+    if keras.tree.flatten(x) and all(
+        getattr(a, "shape", ())[:1] == (0,) for a in keras.tree.flatten(x)
+    ):
+        yield iter(())  # Keras would divide by zero
+        return
+    adapter = data_adapters.get_data_adapter(x, batch_size=batch_size)
+    repeats = callable(getattr(x, "cardinality", None)) and int(x.cardinality()) == -1
+    endless = repeats or (isinstance(x, keras.utils.PyDataset) and x.num_batches is None)
+    if endless and steps is None:
+        raise ValueError("Expected `steps`, since `x` never ends.")
+    adapter.on_epoch_begin()
+    try:
+        batches = itertools.islice(adapter.get_numpy_iterator(), steps)
+        yield (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
+    finally:
+        adapter.on_epoch_end()
 
 
 def build(model: keras.Model, batch: Any) -> None:

@@ -44,12 +44,17 @@ class _Pass:
         self._backlog = BACKEND.eager.backlog() if BACKEND.eager and self._situation else None
         self._recipes: dict[int, Any] = {}  # keyed as the values are
         self._disturbed = False  # whether a user's code may have changed a layer since the start
+        # The values that a gradient is likely to pass, where the backend can't tell.
+        self._learning: set[int] | None = None
+        if (is_taped := BACKEND.is_taped) is not None:
+            self._learning = {key for key, x in values.items() if _is_plain(x) and is_taped([x])}
 
     def run(self, steps: list[plan.Step]) -> None:
         try:
             for step in steps:
+                frozen = self._learning is not None and self._is_frozen(step, self._learning)
                 holds = step.block and (not self._disturbed or plan.holds(step))
-                done = self._run_block(step) if holds else 0
+                done = self._run_block(step, frozen) if holds else 0
                 for call in step.calls[done:]:
                     self._call(call)
                 for key in step.expired:
@@ -57,6 +62,16 @@ class _Pass:
                     self._recipes.pop(key, None)
         finally:
             self._settle()
+
+    @staticmethod
+    def _is_frozen(step: plan.Step, learning: set[int]) -> bool:
+        """Whether nothing in it or before it learns. If something does, its outputs are noted."""
+        for call in step.calls:
+            learns = isinstance(call.operation, keras.Layer) and call.operation.trainable_weights
+            if learns or not learning.isdisjoint(map(id, call.node.input_tensors)):
+                learning.update(id(y) for each in step.calls for y in each.node.outputs)
+                return False
+        return True
 
     def _call(self, call: Call) -> None:
         inert = not self._disturbed and roles.is_inert(call.role)
@@ -68,7 +83,7 @@ class _Pass:
         if not inert:
             self._disturbed, self._situation = True, replay.situation()
 
-    def _run_block(self, step: plan.Step) -> int:
+    def _run_block(self, step: plan.Step, frozen: bool) -> int:
         """Returns how many of the block's calls it has done."""
         block, values = step.block, self._values
         assert block is not None
@@ -86,7 +101,7 @@ class _Pass:
             backlog.settle()  # a shared norm
         recipe = self._recipes.get(id(first))
         given = Arguments(
-            x, residual, training, None, True, self._one_batch, backlog, recipe, other
+            x, residual, training, None, True, self._one_batch, backlog, recipe, other, frozen
         )
         outcome = replay.block(block, given, step.fingerprint.memo, self._situation)
         if outcome is None:

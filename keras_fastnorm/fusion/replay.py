@@ -59,7 +59,8 @@ def block(block: Block, given: Arguments, memo: dict[Any, Any], now: Hashable) -
 
 def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | None:
     """None if the norm's operands had to be cast or moved."""
-    first, norm = trail[0] if block.producer else None, trail[-1] if block.norm else None
+    first = trail[0] if block.producer else None
+    norm = trail[-1] if len(trail) > bool(first) else None
     if norm:
         spec, producer = norm.spec, block.producer and block.producer.operation
         if spec.epilogue.residual is not given.residual or spec.renorm is not None:
@@ -70,15 +71,12 @@ def _replay_of(block: Block, trail: list[Ran], given: Arguments) -> _Replay | No
         empty.epilogue = spec.epilogue._replace(residual=None)
         norm = norm._replace(spec=empty)
     if first and first.kernel and first.spec.x is given.x and _is_stored(first.spec):
-        return _Replay(
-            first._replace(spec=replace(first.spec, **_fed(block, Arguments(None)))), norm
-        )
+        return _Replay(first._replace(spec=first.spec.but(**_fed(Arguments(None)))), norm)
     return _Replay(None, norm)
 
 
-def _fed(block: Block, given: Arguments) -> dict[str, Any]:
-    residual = None if block.norm else given.residual
-    return {"x": given.x, "other": given.other, "residual": residual, "recipe": given.recipe}
+def _fed(given: Arguments) -> dict[str, Any]:
+    return {"x": given.x, "other": given.other, "residual": given.residual, "recipe": given.recipe}
 
 
 def _feeds(producer: Any, norm: Norm, given: Arguments) -> bool:
@@ -97,12 +95,14 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
     made: Outcome | None = Outcome(given.x, block)
     if block.producer and known.producer:
         kernel, spec, choice = known.producer
-        made = run.finished(block, kernel, type(spec)(**{**spec.__dict__, **_fed(block, given)}))
+        made = run.finished(block, kernel, spec.but(**_fed(given)))
         ledger.note_choice(block.producer.operation, choice)
     elif block.producer:
         made = run.produce(block, given)
-    if made is None or block.norm is None or known.norm is None:
+    if made is None or block.norm is None or made.ended:
         return made
+    if known.norm is None:  # the producer ran it then, when no gradient was wanted
+        return run.normalize(block, given, made)
     kernel, spec, choice = known.norm
     fresh = {"x": made.y, "bias": made.bias, "moments": made.moments, "backlog": given.backlog}
     fresh["epilogue"] = Epilogue(given.residual, spec.epilogue.activation)

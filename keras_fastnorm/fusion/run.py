@@ -33,6 +33,7 @@ class Arguments(NamedTuple):
     backlog: Backlog | None = None
     recipe: Recipe | None = None  # of x
     other: Any = None  # a gate, or what is added to x first
+    frozen: bool = False  # whether no gradient is likely, whatever the framework records
     trail: list["Ran"] | None = None  # gets an entry for the producer, and one for the norm
 
 
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     # For a norm that is still to come: y's moments, and a bias that was left out of y.
     moments: Any = None
     bias: Any = None
+    ended: bool = False  # whether the producer has run the norm too
 
 
 class Ran(NamedTuple):
@@ -75,7 +77,7 @@ def note(layer: keras.Layer, choice: ledger.Choice) -> None:
 def block(block: Block, given: Arguments) -> Outcome | None:
     """None if its layers must be called one by one."""
     made = produce(block, given) if block.producer else Outcome(given.x, block)
-    if block.norm is None or made is None:
+    if block.norm is None or made is None or made.ended:
         return made
     if block.followers and block.residual is not None and len(block.norm.operands) == 1:
         add = block.followers[0]
@@ -129,15 +131,22 @@ def _choose(block: Block, x: Any, given: Arguments) -> tuple[ProducerKernel | No
     context = BACKEND.context([x, *keras_api.first_weight(layer)], keras_api.called_for_training())
     fields = {"other": given.other, "activation": LINEAR if norm else block.activation or LINEAR}
     if x is given.x:
-        fields |= {"recipe": given.recipe, "passes_on": block.passes_on}
+        fields |= {"recipe": given.recipe, "passes_on": block.passes_on and not given.frozen}
     if not norm and block.residual is not None:
         fields["residual"] = given.residual
     if block.producer.role.kind in roles.PRODUCTS:
-        own = roles.own_activation(layer)
+        own, fields["frozen"] = roles.own_activation(layer), given.frozen
         if own not in (None, LINEAR):
             fields["activation"] = own
         if norm and own and norm.axis in (-1, len(x.shape) - 1):
             fields["measures"] = bool(given.training and norm.trainable)
+        residual = given.residual
+        may_add = residual is None or (
+            dtype_of(residual) == "float32" and (given.one_batch or x.shape[0] is not None)
+        )
+        if norm and own == LINEAR and may_add and not (given.training and norm.trainable):
+            fields["ending"] = specs.ending_of(norm, len(x.shape), block.activation or LINEAR)
+            fields["residual"] = residual
     return producers.choose(block, x, context, **fields)
 
 
@@ -149,8 +158,12 @@ def finished(block: Block, kernel: ProducerKernel, spec: Any) -> Outcome:
     unknown = is_product and (block.producer.role.activation or roles.own_activation(layer)) is None
     if kernel.bias_is_a_pass and block.norm and not unknown and spec.activation == LINEAR:  # noqa: SIM102
         if block.norm.operation.axis in (-1, 3):
-            (bias,), spec = keras_api.values_of([spec.bias]), replace(spec, bias=None)
+            (bias,), spec = keras_api.values_of([spec.bias]), spec.but(bias=None)
     made: Produced = kernel.forward(spec)
+    if block.norm and made.ended:
+        choice = block.norm_choice(Route(kernel.route))
+        note(block.norm.operation, choice._replace(fused_with=("convolution", *choice.fused_with)))
+        return Outcome(made.y, block, ended=True)
     if unknown:
         return Outcome(layer.activation(made.y), block, None, made.passed)
     y = made.y if kernel.ends_blocks or spec.activation == LINEAR else spec.activation(made.y)

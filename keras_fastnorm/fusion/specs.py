@@ -7,9 +7,11 @@ import keras
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.ops.epilogue import Epilogue
+from keras_fastnorm.ops.epilogue import Activation, Epilogue
 from keras_fastnorm.ops.kernels import Context, Route
 from keras_fastnorm.ops.norm import Norm, NormKernel
+from keras_fastnorm.ops.recipe import Recipe, Steps
+from keras_fastnorm.ops.tensors import is_number
 
 
 def norm_of(layer: Any, x: Any, training: Any, mask: Any, epilogue: Epilogue) -> Norm:
@@ -38,6 +40,16 @@ def norm_of(layer: Any, x: Any, training: Any, mask: Any, epilogue: Epilogue) ->
         renorm=layer if batch_statistics and getattr(layer, "renorm", False) else None,
         epilogue=epilogue,
     )
+
+
+def ending_of(layer: Any, rank: int, activation: Activation) -> Recipe | None:
+    """A norm by its moving statistics, for the float32 convolution before it to run."""
+    usual = layer.built and layer.compute_dtype == "float32" and is_number(layer.epsilon)
+    if not usual or keras_api.norm_rank(layer, None) != rank or layer.axis not in (-1, rank - 1):
+        return None
+    affine = layer.gamma if layer.scale else None, layer.beta if layer.center else None
+    steps = Steps(float(layer.epsilon), activation)
+    return Recipe(steps, None, layer.moving_mean, layer.moving_variance, *affine)
 
 
 def choose_norm(norm: Norm, context: Context) -> tuple[NormKernel, Route]:

@@ -22,6 +22,11 @@ def to_stock(model: keras.Model) -> keras.Model:
     Example:
         >>> to_stock(model).save("model.keras")  # loads without this package
     """
+    check_has_a_graph(model, "Build it from stock layers and use `convert` instead.")
+    return Copier(model).run()
+
+
+def check_has_a_graph(model: keras.Model, advice: str) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a Functional or Sequential model. Received: {model!r}")
     if isinstance(model, keras.Sequential) and not model.built:
@@ -29,28 +34,30 @@ def to_stock(model: keras.Model) -> keras.Model:
     if graph_api.graph_of(model) is None:
         raise TypeError(
             f"Expected a Functional or Sequential model. Received: {type(model).__name__}, whose "
-            "own `call` can't be rewritten. Build it from stock layers and use `convert` instead."
+            f"own `call` can't be rewritten. {advice}"
         )
-    copier = _Copier(model)
-    result = copier.copy(model)
-    for source, target in copier.pairs:
-        _copy_state(source, target)
-    return result
 
 
-class _Copier:
+class Copier:
     def __init__(self, model: keras.Model) -> None:
+        self._model = model
         self.pairs: list[tuple[keras.Layer, keras.Layer]] = []
         self._copies: dict[int, Any] = {}
         self._names = {layer.name for layer in keras_api.all_layers(model)}
 
+    def run(self) -> keras.Model:
+        result = self.copy(self._model)
+        for source, target in self.pairs:
+            _copy_state(source, target)
+        return result
+
     def copy(self, operation: Any) -> Any:
         """Each layer is copied once, so that what was shared stays shared."""
         if id(operation) not in self._copies:
-            self._copies[id(operation)] = self._make(operation)
+            self._copies[id(operation)] = self.make(operation)
         return self._copies[id(operation)]
 
-    def _make(self, operation: Any) -> Any:
+    def make(self, operation: Any) -> Any:
         if not isinstance(operation, keras.Layer):
             return operation  # an op has no state
         if type(operation) is FusedBatchNormalization:
@@ -70,7 +77,7 @@ class _Copier:
         inputs = graph_api.copy_inputs(graph)
         if isinstance(model, keras.Sequential):
             copies = map(self.copy, model.layers)
-            flat = [x for c in copies for x in (c.sequence if isinstance(c, _Unfused) else [c])]
+            flat = [x for c in copies for x in ([c] if isinstance(c, keras.Layer) else c.sequence)]
             copy = keras.Sequential([*keras.tree.flatten(inputs), *flat], name=model.name)
         else:
             copy = keras.Model(inputs, graph_api.replay(graph, inputs, self.copy), name=model.name)

@@ -14,7 +14,7 @@ from keras_fastnorm.ops.conv import Conv, Layout
 from keras_fastnorm.ops.epilogue import LINEAR, Activation
 from keras_fastnorm.ops.producer import Produced
 from keras_fastnorm.ops.recipe import Recipe, Steps
-from keras_fastnorm.ops.tensors import read, sizes_of
+from keras_fastnorm.ops.tensors import read, sizes_of, static_shape
 from keras_fastnorm.ops.windows import Axis
 
 _NO_ENDING = (None,) * 5
@@ -90,7 +90,9 @@ def _as_a_matrix(binding: Binding, conv: Conv) -> Produced:
     count, sizes = conv.contracted, tuple(conv.kernel.shape)
     leading, inputs = sizes_of(conv.x)[:-count], math.prod(sizes[:count])
     kernel, *bias = conv.parameters()
-    flat = replace(conv, kernel=ops.reshape(kernel, (inputs, -1)), contracted=1, measures=False)
+    flat = replace(
+        conv, kernel=ops.reshape(kernel, (inputs, -1)), contracted=1, measures=False, ending=None
+    )
     flat.bias = ops.reshape(bias[0], (-1,)) if bias else None
     if count > 1:
         flat.x, flat.recipe, flat.passes_on = ops.reshape(conv.x, (*leading, inputs)), None, False
@@ -109,7 +111,15 @@ def convolve(binding: Binding, conv: Conv) -> Produced:
         function = Convolution(Layout.PLAIN, (Axis(),) * len(conv.axes))
         weights, recipe, passes_on = read(conv.pointwise, "float32"), None, False
     operands = (x, weights, bias, *_NO_ENDING)
-    inside = conv.activation.tells_slope or not binding.differentiates(operands)
+    if (ending := _ending(binding, conv, function, operands)) is not None:
+        assert conv.ending is not None
+        function = replace(
+            function, epsilon=conv.ending.steps.epsilon, activation=conv.ending.steps.activation
+        )
+        return Produced(
+            binding.call(function, (x, weights, bias, *ending), recipe)[0][0], ended=True
+        )
+    inside = conv.activation.tells_slope or not _learns(binding, conv, operands)
     if inside:
         function = replace(function, activation=conv.activation, measures=conv.measures)
     (y, *moments), own = binding.call(function, operands, recipe, passes_on)
@@ -118,6 +128,29 @@ def convolve(binding: Binding, conv: Conv) -> Produced:
         return Produced(y, passed, None, moments or None)
     (activated,), _ = binding.call(Activating(conv.activation), [y])
     return Produced(activated, passed, Recipe(Steps(activation=conv.activation), y))
+
+
+def _learns(binding: Binding, conv: Conv, tensors: Sequence[Any]) -> bool:
+    return not conv.frozen and binding.differentiates(tensors)
+
+
+def _ending(binding: Binding, conv: Conv, function: Convolution, operands: Any) -> list[Any] | None:
+    """The operands of the norm after it, if that can run inside."""
+    if conv.ending is None or _learns(binding, conv, [*operands, conv.residual]):
+        return None
+    x, weights = operands[:2]
+    sizes = tuple(x.shape)
+    if conv.residual is not None and (
+        None in sizes[1:]
+        or static_shape(conv.residual) != function.output_shape(sizes, weights.shape)
+    ):
+        return None
+    mean, variance, gamma, beta = (
+        v if v is None else read(v, "float32") for v in conv.ending.vectors
+    )
+    vectors = [mean, variance, ops.ones_like(mean) if gamma is None else gamma]
+    vectors.append(ops.zeros_like(mean) if beta is None else beta)
+    return None if _learns(binding, conv, vectors) else [*vectors, conv.residual]
 
 
 def conv_obstacle(conv: Conv, isa: str, rival: str) -> str:
@@ -135,7 +168,7 @@ def dense_obstacle(conv: Conv, isa: str, rival: str) -> str:
         return "our kernels are for AVX2 and AVX-512"
     if conv.layout is Layout.MATRIX:
         # We copy the weights in each call, and that takes enough rows to pay for it.
-        rows = math.prod(size or 1 for size in conv.x.shape[: -conv.contracted])
+        rows = math.prod([size or 1 for size in conv.x.shape[: -conv.contracted]])
         return "the framework's product is faster for so few rows" if rows < 96 else ""
     *size, channels, filters = (conv.kernel if conv.pointwise is None else conv.pointwise).shape
     if conv.layout is Layout.TRANSPOSED:

@@ -49,6 +49,6 @@ def dtype_obstacle(spec: Producer) -> str:
 def _shape_obstacle(spec: Producer, isa: str, rival: str) -> str:
     if isinstance(spec, Conv):
         return convolutions.conv_obstacle(spec, isa, rival)
-    if isinstance(spec, Pool) and math.prod(a.kernel for a in spec.axes) > pools.MOST_TAPS:
+    if isinstance(spec, Pool) and math.prod([a.kernel for a in spec.axes]) > pools.MOST_TAPS:
         return f"its window has over {pools.MOST_TAPS} elements"
     return ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_fastnorm.ops.producer import Producer
+from keras_fastnorm.ops.recipe import Recipe
 from keras_fastnorm.ops.tensors import dtype_of, read
 from keras_fastnorm.ops.windows import Axis, Window
 
@@ -36,6 +37,10 @@ class Conv(Producer):
     # groups, depth multiplier or second kernel.
     windows: tuple[Window, Window] | None = None
     measures: bool = False  # whether a norm after it would use the output's moments
+    # A norm after it by fixed statistics, as variables; its x is None. If no gradient is wanted, a
+    # kernel may run that too, with the residual.
+    ending: Recipe | None = None
+    frozen: bool = False  # whether none is likely to be, whatever the framework records
 
     @property
     def depthwise(self) -> bool:

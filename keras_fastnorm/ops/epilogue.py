@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
@@ -19,8 +18,7 @@ _FORMULAS: dict[str, Callable[[Any, float], Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Activation:
+class Activation(NamedTuple):
     """A kernel's name and its one parameter. Calling it runs Keras' own formula."""
 
     name: str

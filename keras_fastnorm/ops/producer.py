@@ -25,12 +25,17 @@ class Producer:
     # while that is in the cache.
     passes_on: bool = False
 
+    def but(self, **changes: Any) -> Any:
+        """As `dataclasses.replace`, in a tenth of the calls."""
+        return type(self)(**{**self.__dict__, **changes})
+
 
 class Produced(NamedTuple):
     y: Any
     passed: Any = None  # x, plus what was added to it
     recipe: Recipe | None = None  # of y
     moments: Any = None  # the mean and the variance of y's channels, with no gradient
+    ended: bool = False  # whether y has been through a convolution's `ending`
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ def blocks():
         x = layers.ReLU()(layers.Add()([Norm(epsilon=0.1)(y), x]))
     gate = layers.Dense(4, "sigmoid")(named(layers.GlobalAveragePooling2D, "mean")(x))
     x = named(layers.Multiply, "gate")([gate, x])
-    x = ops.gelu(named(layers.Dense, "dense", 4)(x))
+    x = ops.gelu(named(layers.Dense, "wide", 4)(x))
     total = x + named(layers.Dense, "branch", 4)(x)
     x = named(layers.LayerNormalization, "before", epsilon=0.1)(total)
     x = layers.Add()([named(layers.GroupNormalization, "after", 2)(x), total])
@@ -145,11 +145,11 @@ def blocks():
 
 
 def test_whole_blocks():
-    model, stock = twins(blocks)
+    model, stock = twins(blocks, exact=True)
     compare(convert(model), stock, normal((2, 6, 6, 4)))
     rows = {row.layer: row for row in report(model).layers}
     assert {row.route for row in rows.values()} == {"native"}
-    expected = {"stem": ("padding",), "pool": ("padding",), "dense": ("approximate_gelu",)}
+    expected = {"stem": ("padding",), "pool": ("padding",), "wide": ("approximate_gelu",)}
     expected |= {
         "before": ("add before",),
         "after": ("add", "gelu"),
@@ -233,7 +233,9 @@ def test_sample_norms_on_each_route(make, dtype, route):
     model, stock = sample_norm_block(make, dtype), sample_norm_block(make, "float32")
     stock.set_weights([np.float32(w) for w in randomize(model).get_weights()])
     inputs = [ops.cast(normal((3, 5, 12), seed), dtype) for seed in range(2)]
-    ours = forward_backward(convert(model), inputs, lambda *xs: model(list(xs)), traced=True)
+    ours = forward_backward(
+        convert(model), inputs, lambda *xs: model(list(xs), training=True), traced=True
+    )
     wide = [ops.cast(x, "float32") for x in inputs]
     expected = forward_backward(stock, wide, lambda *xs: stock(list(xs)), traced=True)
     assert_close(ours, expected, {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}[dtype])
@@ -259,10 +261,12 @@ def test_sample_norms_on_each_route(make, dtype, route):
 )
 def test_the_error_against_float64_is_within_three_times_stocks(shape, make):
     def build():
-        return keras.Sequential([keras.Input(shape), make()])
+        layer = make()
+        layer.build((2, *shape))
+        return layer
 
     (model, judge), x = twins(build, exact=True), normal((2, *shape), mean=0.5)
-    exact, stock = (forward_backward(m, [x]) for m in (judge, model))
+    exact, stock = forward_backward(judge, [np.float64(x)]), forward_backward(model, [x])
     ours = forward_backward(convert(model), [x])
     for *found, truth in zip(*map(keras.tree.flatten, (ours, stock, exact)), strict=True):
         own, theirs = (np.linalg.norm(to_numpy(v) - to_numpy(truth)) for v in found)

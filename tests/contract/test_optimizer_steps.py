@@ -9,9 +9,10 @@ from exact_updates import Exact
 from keras import ops
 from keras.optimizers import LossScaleOptimizer
 from optimizer_table import ALL_OPTIONS, EVERYTHING, RULES, SHAPES, WITH_KERNEL, Twins, adam
-from support import BACKEND, BEST_ROUTE, assert_close, normal, to_numpy
+from support import BACKEND, BEST_ROUTE, assert_close, normal, optimizer_route, to_numpy
 
 from keras_fastnorm import FusedOptimizer, optimizers
+from keras_fastnorm.changes import ledger
 
 TRACED = pytest.mark.parametrize("traced", [False, True] if BACKEND == "tensorflow" else [False])
 
@@ -181,3 +182,19 @@ def test_stateless_apply():
         for optimizer, variables in twins.sides
     ]
     assert_close(*results, 0)
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="Keras has none")
+@pytest.mark.parametrize("by_function", [False, True])
+def test_an_optimizer_for_each_layer(by_function):
+    def make():
+        first, others = keras.optimizers.SGD(0.1, 0.9), keras.optimizers.AdamW(0.01)
+        if by_function:
+            return keras.optimizers.MultiOptimizer(lambda v: first if v.name == "v0" else others)
+        return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(others, {"v0": first}))
+
+    pair = Twins(make).run(3)
+    assert_close(*(([*variables], [*optimizer.variables]) for optimizer, variables in pair.sides))
+    routes = [ledger.last_choice(inner).route.name for inner in pair.fused.optimizers]
+    assert routes == [optimizer_route("native")] * 2
+    assert optimizers.route_of(pair.fused).name == optimizer_route("native")

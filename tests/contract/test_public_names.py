@@ -12,6 +12,8 @@ SIGNATURES = {
     "FusedOptimizer": "optimizer",
     "convert": "model",
     "find_batch_size": "model x y memory_limit_mb max_batch_size",
+    "fold": "model",
+    "recalibrate": "model x * batch_size steps",
     "report": "model",
     "revert": "model",
     "setup": "precision persistent conv_workspace_mb",

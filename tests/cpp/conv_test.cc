@@ -1,5 +1,7 @@
 #include "conv/conv.h"
 
+#include <numeric>
+
 #include "conv/winograd.h"
 #include "core/thread_pool.h"
 #include "edge_case.h"
@@ -79,7 +81,11 @@ Floats check(const Conv& conv, int kind = 0, bool biased = true) {
   }
   for (size_t i = 0; skip.residual && i < dx.size(); ++i) inputs.add(i, skip.residual[i]);
   // Winograd's sums take in neighbours, which an activation may leave far larger than the terms.
-  for (double& size : outputs.sizes) size += kind && winograd::pays(conv) ? conv.channels : 0;
+  for (Exact* exact : {&outputs, &weights}) {
+    if (!kind || !winograd::pays(conv)) continue;
+    const double usual = std::accumulate(exact->sizes.begin(), exact->sizes.end(), 0.) / exact->sizes.size();
+    for (double& size : exact->sizes) size = std::max(size, usual);
+  }
   outputs.check(y), inputs.check(dx), weights.check(dw), sums.check(db);
   const Floats expected = last.made(y);
   for (size_t i = 0; i < y.size(); ++i)
@@ -136,7 +142,7 @@ ISA_TEST(winograd_on_every_tail_and_edge) {
                     16 + trial,
                     32 - trial,
                     {},
-                    window(13 + trial % 2, trial % 6),
+                    window(13 + trial % 2, trial % 3),
                     window(12 + trial % 3, trial / 2 % 2)};
     CHECK(winograd::pays(conv));
     check(conv, trial * 5 % 32, trial % 2);

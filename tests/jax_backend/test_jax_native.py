@@ -6,14 +6,16 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from models import Norm, twins
+from models import Norm, every_kernel, twins
 from support import assert_close, normal, run_python
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.backends.jax import binding
-from keras_fastnorm.native.requests import Convolution, Normalization
-from keras_fastnorm.ops.conv import window
+from keras_fastnorm.native.convolutions import Convolution
+from keras_fastnorm.native.norms import Normalization
+from keras_fastnorm.ops.conv import Layout
 from keras_fastnorm.ops.epilogue import RELU
+from keras_fastnorm.ops.windows import Axis
 
 pytestmark = pytest.mark.usefixtures("native_for_any_shape")
 X = normal((2, 4, 4, 2))
@@ -28,9 +30,9 @@ def network():
     return keras.Model(inputs, layers.Conv2D(3, 2, 2)(x))
 
 
-def functions(training=True):
+def functions(training=True, make=network):
     """Ours and stock's, of the weights and the input; and those weights."""
-    model, stock = twins(network)
+    model, stock = twins(make)
     state = [v.value for v in stock.non_trainable_variables]
     pure = [
         lambda w, x, m=m: m.stateless_call(w, state, x, training=training)[0]
@@ -71,6 +73,12 @@ TRANSFORMS = {
 def test_transformations(transform):
     *both, weights = functions()
     assert_close(*(jax.jit(transform(f))(weights, X) for f in both), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["jvp of grad", "grad of vmap"])
+def test_transformations_of_every_kernel(name):
+    *both, weights = functions(make=every_kernel)
+    assert_close(*(jax.jit(TRANSFORMS[name](f))(weights, X) for f in both), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["remat", "scan"])
@@ -157,16 +165,19 @@ def test_on_a_gpu_nothing_is_native(monkeypatch):
 
 
 NORM, ONES = Normalization(1, 1e-3, RELU, True), [jnp.ones(3)] * 4
-CONV = Convolution(window(4, 3, 1, True), window(4, 3, 1, True), False)
+CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
 
 
 @pytest.mark.parametrize(
     ("request_", "words"),
     [
-        (NORM.forward(jnp.ones((2, 3)), ONES, jnp.ones((2, 4))), r"`residual`.*\(2, 3\).*\(2, 4\)"),
-        (NORM.forward(jnp.ones((2, 5)), ONES), r"`mean`.*\(5,\).*\(3,\)"),
+        (
+            NORM.forward(jnp.ones((2, 3)), *ONES, jnp.ones((2, 4))),
+            r"`residual`.*\(2, 3\).*\(2, 4\)",
+        ),
+        (NORM.forward(jnp.ones((2, 5)), *ONES), r"`mean`.*\(5,\).*\(3,\)"),
         (NORM.moments(jnp.ones((2, 3), "int32")), "`x` to be float32"),
-        (NORM.forward(jnp.ones((2, 3)), ONES[:2]), "at least 4 inputs"),
+        (NORM.forward(jnp.ones((2, 3)), *ONES[:2]), "at least 4 inputs"),
         (CONV.forward(jnp.ones((1, 5, 4, 2)), jnp.ones((3, 3, 2, 1))), r"`x`.*\(1, 5, 4, 2\)"),
         (CONV.forward(jnp.ones((1, 4, 4, 2)), jnp.ones((3, 3, 2, 1), "float16")), "float16"),
     ],

@@ -10,14 +10,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras_fastnorm.backends.tensorflow.conv_native import Dense, Depthwise
 from support import NormPair, assert_close, forward_backward, normal, route_of, run_python
 
 from keras_fastnorm import notices
-from keras_fastnorm.backends.tensorflow import binding
+from keras_fastnorm.backends.tensorflow import binding, calls
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.native import library
-from keras_fastnorm.ops.conv import Window
+from keras_fastnorm.native.convolutions import Convolution
+from keras_fastnorm.native.requests import Output
+from keras_fastnorm.ops.conv import Layout
+from keras_fastnorm.ops.windows import Axis
 
 LIBRARY = library.require()
 OPS = binding.ops()
@@ -101,11 +103,15 @@ def gradient(dy=X, saved=()):
 
 def moving(mean):
     variance = tf.Variable(C)
-    return OPS.fast_norm_moving_moments(mean.handle, variance.handle, X, axis=1, keep=1, rate=0)
+    return OPS.fast_norm_move(mean.handle, variance.handle, C, C, keep=1, rate=0)
 
 
-CONV, KERNEL = Depthwise(*[Window(4, 4, 3, 1, 1)] * 2), tf.ones((3, 3, 3, 1))
-DENSE, IMAGE = Dense(*CONV), tf.ones((1, 4, 4, 3))
+def convolve(x, layout=Layout.PLAIN, bias=None, **changes):
+    op = Convolution(layout, (Axis(3),) * 2)
+    return calls.run(op.forward(x, tf.ones((3, 3, 3, 1)), bias, *[None] * 5)._replace(**changes))
+
+
+IMAGE = tf.ones((1, 4, 4, 3))
 WEIGHTS, VELOCITY, MISFIT = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
 
 
@@ -114,6 +120,7 @@ def update(**changes):
     operands |= dict.fromkeys(["learning_rate", "loss_scale", "weight_decay", "clip"], 1.0)
     operands |= {"coefficients": [0.9], "other_squares": 0.0, "due": True, "rule": "momentum"}
     operands |= {"decays": "0", "clipping": "none", "accumulation_steps": 1}
+    operands |= {"indices": [], "sparse": ""}
     return OPS.fast_norm_update(**operands | changes)
 
 
@@ -137,14 +144,15 @@ def never_assigned():
         (lambda: moving(tf.Variable(WRONG)), r"`moving_mean`.*\(3,\).*\(4,\)"),
         (lambda: moving(tf.Variable([1, 2, 3])), "float32"),
         (never_assigned, "variable"),
-        (lambda: CONV.forward(tf.ones((1, 4, 5, 3)), KERNEL), r"\(1, 4, 4, 3\).*\(1, 4, 5, 3\)"),
-        (lambda: CONV.forward(tf.ones((1, 4, 4, 2)), KERNEL), r"\(3, 3, 2, 1\).*\(3, 3, 3, 1\)"),
-        (lambda: CONV.input_gradient(X, KERNEL), r"rank 4.*\(2, 3\)"),
-        (lambda: DENSE.forward(IMAGE[..., :2], KERNEL), r"`weights`.*\(3, 3, 2, 1\)"),
-        (lambda: DENSE.forward(IMAGE, KERNEL, C), r"`bias`.*\(1,\).*\(3,\)"),
-        (lambda: DENSE.input_gradient(IMAGE, KERNEL), r"`weights`.*\(3, 3, 3, 3\)"),
-        (lambda: DENSE.input_gradient(IMAGE, KERNEL[:, :, :0]), "with channels"),
-        (lambda: DENSE.parameter_gradients(IMAGE, IMAGE[:0]), r"`dy`.*\(0, 4, 4, 3\)"),
+        (lambda: convolve(IMAGE[..., :2]), r"\(1, 4, 4, 2\), \(3, 3, 3, 1\)"),
+        (lambda: convolve(IMAGE[..., :2], Layout.DEPTHWISE), r"\(1, 4, 4, 2\), \(3, 3, 3, 1\)"),
+        (lambda: convolve(IMAGE, bias=C), r"`bias`.*\(1,\).*\(3,\)"),
+        (lambda: convolve(IMAGE[:, :1]), "negative size"),
+        (lambda: convolve(IMAGE, outputs=(Output((2, 3)),)), r"rank.*\(2, 3\)"),
+        (lambda: convolve(IMAGE, outputs=(Output((2**40, 2**40)),)), "too large"),
+        (lambda: convolve(IMAGE, name="softmax"), "softmax"),
+        (lambda: update(sparse="1"), "indices"),
+        (lambda: update(sparse="1", indices=[[0, 1, 3]]), "out of range: 3"),
         (lambda: update(state=[MISFIT.handle]), r"`state`.*\(3,\).*\(4,\)"),
         (lambda: update(gradients=[X]), r"`gradient`.*\(3,\).*\(2, 3\)"),
         (lambda: update(state=[]), "1 state variables. Received: 0"),
@@ -165,7 +173,7 @@ def test_our_prototypes_match_the_installed_headers():
         #define FASTNORM_HAVE_TF_HEADERS
         #include "bindings/tensorflow/tf_api.h"
         namespace tf = fastnorm::tf;
-        static_assert(tf::kFloat == TF_FLOAT && tf::kHalf == TF_HALF);
+        static_assert(tf::kFloat == TF_FLOAT && tf::kHalf == TF_HALF && tf::kUint8 == TF_UINT8);
         static_assert(tf::kBFloat16 == TF_BFLOAT16 && tf::kOk == TF_OK);
         static_assert(tf::kInvalidArgument == TF_INVALID_ARGUMENT && tf::kInternal == TF_INTERNAL);
         static_assert(tf::kResourceExhausted == TF_RESOURCE_EXHAUSTED);

@@ -11,6 +11,7 @@ from tf_support import traced_ops
 
 from keras_fastnorm import FusedOptimizer, optimizers
 from keras_fastnorm.native import library
+from keras_fastnorm.ops import update_rules
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -39,7 +40,11 @@ def sparse(gradients, step):
 
 @RULES
 def test_sparse_gradients_with_repeated_indices(route, make):
-    Twins(lambda: make(0.01)).run(3, sparse).check(route)
+    pair = Twins(lambda: make(0.01)).run(3, sparse)
+    pair.check(route)
+    if route == "native":  # these two touch only the rows that have a gradient
+        is_left = "Keras updates 1 of" in optimizers.route_of(pair.fused).reason
+        assert is_left == (update_rules.rule_of(pair.fused).kernel in ("sgd", "adagrad"))
 
 
 @pytest.mark.parametrize("name", sorted(set(OPTIONS) - {"loss_scale_factor"}))  # stock fails there

@@ -9,9 +9,9 @@ from real_models import (
     assert_every_norm_is_native,
     training_pass,
 )
-from support import normal
+from support import assert_close, normal
 
-from keras_fastnorm import FusedOptimizer
+from keras_fastnorm import FusedOptimizer, convert, fold, report
 
 pytestmark = pytest.mark.slow  # it downloads 47 MB
 
@@ -53,6 +53,16 @@ def resnet18(tensors):
 def test_the_weights_are_hard_ones(tensors):
     assert min(v.min() for k, v in tensors.items() if k.endswith("weight") and v.ndim == 1) < 0
     assert min(v.min() for k, v in tensors.items() if k.endswith("running_var")) < 1e-5
+
+
+def test_logits_converted_and_folded(tensors):
+    stock, x = resnet18(tensors), normal((4, 128, 128, 3))
+    model, folded = convert(resnet18(tensors)), fold(stock)
+    assert not any(isinstance(layer, layers.BatchNormalization) for layer in folded.layers)
+    expected = stock.predict_on_batch(x)
+    for each in (model, folded, convert(fold(stock))):
+        assert_close(each.predict_on_batch(x), expected)
+    assert all("convolution" in row.fused_with for row in report(model))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -22,6 +22,7 @@ from keras_fastnorm.backends.torch import (
     norm_fused,
     trials,
     triton_norm,
+    triton_sample_norm,
     triton_update,
 )
 from keras_fastnorm.ops import update_rules
@@ -70,6 +71,26 @@ def _norm(dtype, channels, activation, adds, training, weights=True, rows=700, o
     triton_norm.backward(x, saved, adds, settings)
 
 
+def _sample_norm(dtype, width, activation, groups, adds, rows=700, offset=0):
+    channels = width * (groups or 1)
+    x = torch.zeros(rows * channels + offset, dtype=getattr(torch, dtype))[offset:]
+    x, vector = x.view(1, rows, channels), torch.ones(channels + offset)[offset:]
+    other, y, statistics = x if adds else None, torch.empty_like(x), torch.ones(rows + groups, 2)
+    numbers, call = (groups, adds or groups, 1e-3, 6.0), triton_sample_norm.call
+    call(
+        "sample_norm",
+        (x, vector, vector, other, other),
+        [y, statistics, *[y] * adds],
+        numbers,
+        activation,
+    )
+    inputs, outputs = (
+        (x, vector, vector, other, statistics, x, other),
+        [y, *torch.ones(2, channels)],
+    )
+    call("sample_norm_backward", inputs, outputs + [y] * adds, numbers, activation)
+
+
 def _update(name, options, clipping, averages, size=5000):
     rule = update_rules.rule_of(getattr(keras.optimizers, name)(**options))
     w = [torch.zeros(size)]
@@ -93,10 +114,11 @@ def _facts(kernel):
     }
 
 
-def compile_all(capability, norms, updates):
+def compile_all(capability, norms, updates, sample_norms):
     """Prints each case's kernels. Other sizes and addresses must need no others."""
     driver, found = Driver(capability), []
     cases = [(_norm, case, {"rows": 1, "offset": 1}) for case in norms]
+    cases += [(_sample_norm, case, {"rows": 1, "offset": 1}) for case in sample_norms]
     for run, case, odd in cases + [(_update, case, {"size": 1}) for case in updates]:
         hashes = []
         for options, forget in (({}, True), (odd, False), (odd, True)):

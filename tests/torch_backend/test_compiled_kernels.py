@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 DTYPES = ["float32", "float16", "bfloat16"]
 ACTIVATIONS = ["linear", "relu", "capped_relu", "leaky_relu", "silu", "hard_silu"]
+ACTIVATIONS += ["gelu", "approximate_gelu"]
 CLIPPINGS = ["none", "value", "norm", "global_norm"]
 RULES = [
     ("Lamb", {}),
@@ -30,10 +31,10 @@ def on_a_mock_gpu(call, **environment):
     return json.loads(run_python(f"{code}mock_gpu.{call}", **settings))
 
 
-def check(capability, norms, updates):
-    found = on_a_mock_gpu(f"compile_all({capability}, {norms}, {updates})")
-    for case, kernels in zip([*norms, *updates], found, strict=True):
-        narrow = case in norms and case[1] % (4 if case[0] == "float32" else 8)
+def check(capability, norms, updates, sample_norms=()):
+    found = on_a_mock_gpu(f"compile_all({capability}, {norms}, {updates}, {sample_norms})")
+    for case, kernels in zip([*norms, *sample_norms, *updates], found, strict=True):
+        narrow = case not in updates and case[1] % (4 if case[0] == "float32" else 8)
         assert kernels
         for kernel in kernels:
             assert not kernel["spilled"] and not kernel["atomics"], (case, kernel)
@@ -48,7 +49,15 @@ def test_each_kernel_compiles(index, capability):
         (DTYPES[index], 64, "relu", True, True),
         (DTYPES[index - 1], [3, 72, 24][index], ACTIVATIONS[3 + index], False, index != 1, False),
     ]
-    check(capability, norms, [(*RULES[0], "norm", True), (*RULES[1 + index], "value", False)])
+    updates = [(*RULES[0], "norm", True), (*RULES[1 + index], "value", False)]
+    sample_norm = (
+        DTYPES[index],
+        [768, 8, 96][index],
+        ACTIVATIONS[5 + index],
+        32 * (index == 1),
+        index < 2,
+    )
+    check(capability, norms, updates, [sample_norm])
 
 
 @pytest.mark.slow
@@ -58,7 +67,8 @@ def test_every_norm_compiles(capability, dtype):
     flags = [True, False]
     norms = list(itertools.product([dtype], [64], ACTIVATIONS, flags, flags))
     norms += [(dtype, channels, "silu", True, True) for channels in (1, 3, 8, 12, 16, 30, 65)]
-    check(capability, norms, [])
+    widths = [(3, 0), (192, 0), (1024, 0), (4096, 0), (1, 32), (4, 32), (40, 32)]
+    check(capability, norms, [], [(dtype, w, "gelu", g, adds) for w, g in widths for adds in flags])
 
 
 @pytest.mark.slow

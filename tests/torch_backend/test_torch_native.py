@@ -4,16 +4,18 @@ import keras
 import pytest
 import torch
 from keras import layers
-from models import Norm, twins
+from models import Norm, every_kernel, twins
 from support import assert_close, forward_backward, normal, run_python
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.backends.torch import binding
-from keras_fastnorm.native.requests import Convolution, Normalization
-from keras_fastnorm.ops.conv import window
+from keras_fastnorm.native.convolutions import Convolution
+from keras_fastnorm.native.norms import Normalization
+from keras_fastnorm.ops.conv import Layout
 from keras_fastnorm.ops.epilogue import RELU
+from keras_fastnorm.ops.windows import Axis
 
 pytestmark = [
     pytest.mark.usefixtures("native_for_any_shape"),
@@ -61,9 +63,11 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-@pytest.mark.parametrize("training", [True, False])
-def test_autograd(way, training):
-    (model, stock), results = twins(network), []
+@pytest.mark.parametrize(
+    ("make", "training"), [(network, True), (network, False), (every_kernel, True)]
+)
+def test_autograd(way, make, training):
+    (model, stock), results = twins(make), []
     for each in (convert(model), stock):
         x = torch.tensor(X, requires_grad=True)
         sources = [x, *(w.value for w in each.trainable_weights)]
@@ -82,17 +86,18 @@ def test_torch_func(transform):
     assert all("torch.func" in row.reason for row in report(model))
 
 
-def test_torch_compile_keeps_the_kernels_in_one_graph():
+@pytest.mark.parametrize(("make", "counts"), [(network, [2, 2]), (every_kernel, [1, 9])])
+def test_torch_compile_keeps_the_kernels_in_one_graph(make, counts):
     torch.compiler.reset()
-    (model, stock), backend = twins(network), AotEagerAndRecordGraphs()
+    (model, stock), backend = twins(make), AotEagerAndRecordGraphs()
     convert(model)(X)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     for x in (X, X + 1):
         ours = forward_backward(model, [x], lambda x: compiled(x, training=True))
         assert_close(ours, forward_backward(stock, [x], training=True))
-    (graph,) = backend.graphs
+    (graph,) = backend.fw_graphs
     targets = [str(node.target) for node in graph.graph.nodes]
-    assert [targets.count(f"keras_fastnorm.{op}.default") for op in ("norm", "conv")] == [2, 2]
+    assert [targets.count(f"keras_fastnorm.{op}.default") for op in ("norm", "native")] == counts
 
 
 @pytest.mark.parametrize("way", ["export", "trace"])
@@ -151,19 +156,28 @@ def test_two_processes_and_forked_workers(tmp_path):
 
 
 NORM, ONES = Normalization(1, 1e-3, RELU, True), [torch.ones(3)] * 4
-CONV = Convolution(window(4, 3, 1, True), window(4, 3, 1, True), False)
+CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
 
 
 @pytest.mark.parametrize(
     ("request_", "words"),
     [
-        (NORM.forward(torch.ones(2, 3), ONES, torch.ones(2, 4)), r"`residual`.*\(2, 3\).*\(2, 4\)"),
-        (NORM.forward(torch.ones(2, 5), ONES), r"`mean`.*\(5,\).*\(3,\)"),
+        (
+            NORM.forward(torch.ones(2, 3), *ONES, torch.ones(2, 4)),
+            r"`residual`.*\(2, 3\).*\(2, 4\)",
+        ),
+        (NORM.forward(torch.ones(2, 5), *ONES), r"`mean`.*\(5,\).*\(3,\)"),
         (NORM.moments(torch.ones(2, 3, dtype=torch.int8)), "`x` to be float32"),
         (NORM.moments(torch.ones(2, 3, device="meta")), "on the CPU.*meta"),
-        (NORM.forward(torch.ones(2, 3), ONES[:2]), "at least 4 inputs"),
-        (CONV.forward(torch.ones(1, 5, 4, 2), torch.ones(3, 3, 2, 1)), r"`x`.*\(1, 5, 4, 2\)"),
-        (CONV.forward(torch.ones(1, 4, 4, 2), torch.ones(3, 3, 2, 1).half()), "float16"),
+        (NORM.forward(torch.ones(2, 3), *ONES[:2]), "at least 4 inputs"),
+        (
+            CONV.forward(torch.ones(1, 4, 4, 3), torch.ones(3, 3, 2, 1), *[None] * 6),
+            r"\(1, 4, 4, 3\)",
+        ),
+        (
+            CONV.forward(torch.ones(1, 4, 4, 2), torch.ones(3, 3, 2, 1).half(), *[None] * 6),
+            "float16",
+        ),
     ],
 )
 def test_bad_operands_are_named(request_, words):
@@ -172,9 +186,8 @@ def test_bad_operands_are_named(request_, words):
 
 
 def test_bad_operands_of_the_ops_are_named():
-    x, geometry = torch.ones(1, 4, 4, 2), [*CONV.rows, *CONV.columns, 0]
-    with pytest.raises(ValueError, match=r"`weights`.*\(3, 3, 5, 1\)"):
-        torch.ops.keras_fastnorm.conv(x, torch.ones(3, 3, 5, 1), None, geometry)
+    with pytest.raises(ValueError, match=r"`y`.*\(3,\).*\(4,\)"):
+        torch.ops.keras_fastnorm.native("activate", [torch.ones(3)], [0.0], "relu", [4], [1], "own")
     with pytest.raises(ValueError, match=r"`gradient`.*\(3,\).*\(4,\)"):
         operands = [torch.ones(4)], [torch.ones(3)], [], [], torch.ones(6), [False]
         torch.ops.keras_fastnorm.update(*operands, "sgd", "none", True)

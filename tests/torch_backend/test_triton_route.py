@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from triton_support import guard
 
 from keras_fastnorm import FastNormCallback, convert, optimizers, report
-from keras_fastnorm.backends.torch import triton_norm
+from keras_fastnorm.backends.torch import triton_norm, triton_sample_norm
 
 pytestmark = pytest.mark.usefixtures("triton_route")
 tensor = keras.ops.convert_to_tensor
@@ -177,3 +177,21 @@ def test_a_compiled_training_step_is_one_graph(monkeypatch):
     assert len(backend.graphs) == 1
     assert targets(backend).count("keras_fastnorm.norm.default") == 5
     assert targets(backend).count("keras_fastnorm.update.default") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "make"),
+    [
+        ((70, 100), keras.layers.LayerNormalization),
+        ((3, 2100), keras.layers.RMSNormalization),
+        ((300, 18), lambda: keras.layers.GroupNormalization(2)),
+    ],
+)
+def test_sample_norms_of_several_tiles_at_a_large_mean(shape, make, monkeypatch):
+    monkeypatch.setattr(triton_sample_norm, "_MOST_PROGRAMS", 2)
+    model, stock = twins(lambda: keras.Sequential([keras.Input(shape), make()]))
+    x = normal((2, *shape), mean=10)
+    ours = forward_backward(convert(model), [x])
+    assert_close(ours, forward_backward(stock, [x]), 2e-5)
+    assert_close(forward_backward(model, [x]), ours, 0)
+    assert route_of(model.layers[0]) == "triton"

@@ -11,7 +11,7 @@ from optimizer_table import Twins, adam
 from support import NormPair, assert_close, forward_backward, normal, route_of
 
 from keras_fastnorm import convert, notices, optimizers, report
-from keras_fastnorm.backends.torch import context, launch, norm_trial, trials, update_trial
+from keras_fastnorm.backends.torch import context, launch, trials, update_trial
 from keras_fastnorm.cli.main import main
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context
@@ -28,7 +28,7 @@ def first_use(monkeypatch):
     monkeypatch.setattr(launch, "failure", "")
     monkeypatch.setattr(notices, "_warned", set())
     monkeypatch.setattr(context, "Context", lambda *a, **k: Context(*a, **k | {"on_cpu": False}))
-    monkeypatch.setattr(norm_trial, "_SIZES", [2**8, 2**12])
+    monkeypatch.setattr(trials, "_SIZES", [2**8, 2**12])
     monkeypatch.setattr(update_trial, "_TIMED", [5])
 
 
@@ -187,3 +187,29 @@ def test_doctor_shows_the_choice(monkeypatch, capsys):
     printed = " ".join(capsys.readouterr().out.split())
     assert "norm route framework (Triton's kernel was slower" in printed
     assert "kernels tried 2 of 2 right; 0 of 2 faster" in printed
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        keras.layers.LayerNormalization,
+        keras.layers.RMSNormalization,
+        lambda: keras.layers.GroupNormalization(4),
+    ],
+)
+@pytest.mark.parametrize("outcome", ["faster", "slower", "wrong"])
+def test_a_sample_norm_is_tried_too(make, outcome, monkeypatch):
+    clock(monkeypatch, 2 if outcome == "slower" else 1, 1.5)
+    if outcome == "wrong":
+        for name in ("rows_backward", "groups_backward"):
+            spoil(monkeypatch, name, lambda _, arguments: arguments[7].zero_())
+    model, stock = twins(
+        lambda: keras.Sequential([keras.Input((3, 32)), make(), keras.layers.Activation("gelu")])
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(*(forward_backward(m, [normal((2, 3, 32))]) for m in (convert(model), stock)))
+    row = report(model).layers[0]
+    assert row.route == ("triton" if outcome == "faster" else "stock")
+    assert outcome == "faster" or outcome in row.reason
+    assert sum("wrong result" in str(w.message) for w in caught) == (outcome == "wrong")

@@ -1,7 +1,7 @@
 """TensorFlow: our kernels on a CPU, and cuDNN's on a GPU."""
 
 from keras_fastnorm.backends.base import Backend
-from keras_fastnorm.backends.tensorflow import binding, context, devices, tables
+from keras_fastnorm.backends.tensorflow import binding, compat, context, devices, tables
 
 BACKEND = Backend(
     norms=tables.NORMS,
@@ -11,6 +11,7 @@ BACKEND = Backend(
     native_problem=binding.problem,
     context=context.context,
     is_traced=context.in_this_trace,
+    is_taped=compat.is_taped,
     keeps_traces=True,
     devices=devices.TensorFlowDevices(),
 )

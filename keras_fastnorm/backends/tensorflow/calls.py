@@ -20,14 +20,19 @@ from keras_fastnorm.ops.epilogue import LINEAR
 from keras_fastnorm.ops.recipe import Recipe
 from keras_fastnorm.ops.tensors import sizes_of
 
-# These hold no sizes, so there are as few as there are kinds of layer.
+# Only those of traces hold sizes, so eager calls on ever new shapes add none.
 _keys: dict[Request, str] = {}
 _requests: dict[str, Request] = {}
 _lock = threading.Lock()
 
 
+def _static(shape: Sequence[Any]) -> tuple[int | None, ...]:
+    return tuple(n if isinstance(n, int) else None for n in shape)
+
+
 def _key(request: Request) -> str:
-    bare = request.bare()._replace(outputs=())
+    traced = () if tf.executing_eagerly() else request.outputs
+    bare = request.bare()._replace(outputs=tuple(Output(_static(y.shape)) for y in traced))
     with _lock:
         key = _keys.setdefault(bare, str(len(_keys)))
         _requests[key] = bare
@@ -53,12 +58,16 @@ def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
         )
     if not tf.executing_eagerly():
         for tensor, output in zip(outputs, request.outputs, strict=True):
-            tensor.set_shape([n if isinstance(n, int) else None for n in output.shape])
+            tensor.set_shape(_static(output.shape))
     return list(outputs)
 
 
 def _apply(application: Application, operands: Sequence[Any]) -> tuple[Sequence[Any], Any]:
     own, recipe = application.split(operands)
+    if compat.has_tangent([x for x in own if x is not None]):
+        # Forward mode would find a tape's gradient with tapes turned off, and ours use them.
+        outputs = run(application.function.forward(*own))
+        return outputs, outputs[SUM] if application.sums else None
     if tf.executing_eagerly():  # a tape keeps every op's output, so a recipe would save nothing
         application, operands, recipe = application._replace(steps=None), own, None
     with compat.unrecorded():
@@ -91,7 +100,7 @@ def _dense(gradient: Any) -> Any:
 
 def _run_through(recipe: Recipe | None, request: Request, after: Sequence[Any] = ()) -> list[Any]:
     """To a tape that takes second derivatives it reads x, whatever that tape saw of the recipe."""
-    if recipe is None or request.steps is None:
+    if recipe is None or request.steps is None or compat.has_tangent(request.tensors):
         return run(request, after)
     with compat.unrecorded():
         outputs = run(request.through(recipe), after)
@@ -122,6 +131,10 @@ def _plain_gradients(request: Request, *upstream: Any) -> list[Any]:
 @tf.RegisterGradient("FastNormCall")
 def _gradient(op: Any, *upstream: Any) -> list[Any]:
     request = _requests[tf.compat.as_str(op.get_attr("key"))].with_tensors(op.inputs[:-1])
+    # Forward mode asks while the op is being made, before its shapes have been set.
+    for y, dy, known in zip(op.outputs, upstream, request.outputs, strict=False):
+        for tensor in filter(tf.is_symbolic_tensor, (y, dy)):
+            tensor.set_shape(known.shape)
     if request.name != request.op.name or (request.steps and request.recipe.residual is not None):
         shapes = (d if d is not None else y for d, y in zip(upstream, op.outputs, strict=True))
         request = request._replace(outputs=tuple(Output(sizes_of(_dense(y))) for y in shapes))

@@ -105,7 +105,11 @@ def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a derivative may be wanted through it. A graph prunes the ones that aren't."""
     if not tf.executing_eagerly() or record.should_record_backprop([tensor]):
         return True
-    return bool(forwardprop_util.pack_tangents([tensor])[1])
+    return has_tangent([tensor])
+
+
+def has_tangent(tensors: Sequence[tf.Tensor]) -> bool:
+    return bool(forwardprop_util.pack_tangents(list(tensors))[1])
 
 
 def skipped_inputs(op: Any) -> Sequence[int]:

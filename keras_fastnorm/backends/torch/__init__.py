@@ -106,6 +106,7 @@ BACKEND = Backend(
     constant=torch.compiler.assume_constant_result,
     is_hooked=compat.is_hooked,
     are_all_hooked=compat.are_all_hooked,
+    no_gradients=torch.no_grad,
     compiler="torch.compile",
     eager=Eager(context.situation, context.signature, moving.Backlog, compat.clear_gradients),
     devices=devices.TorchDevices(),

@@ -57,7 +57,8 @@ def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, 
     x, residual, y, gamma, beta, bias, statistics = saved
     vectors = vectors_of(statistics, gamma, beta, bias, settings)
     kept = [t for t in (residual, y) if t is not None]
-    spare = dy if vars(dy).pop(binding.SPARE, False) else None
+    # With a residual, dy may be that one's gradient.
+    spare = dy if vars(dy).pop(binding.SPARE, False) and not adds else None
     dx, dgamma, dbeta, *dz = binding.run(
         _op(settings).gradients([x, *vectors, *kept], dy), (), spare
     )

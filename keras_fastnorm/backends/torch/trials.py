@@ -32,7 +32,8 @@ def applies(spec: Any, here: kernels.Context) -> bool:
     return not here.on_cpu or kernels.forced() == ROUTE
 
 
-def size_class(count: int, limits: Sequence[int] = _SIZES) -> int:
+def size_class(count: int, limits: Sequence[int] = ()) -> int:
+    limits = limits or _SIZES
     size = limits[-1]
     for limit in limits[-2::-1]:  # by comparisons, which leave a compiler's sizes symbolic
         if count <= limit:

@@ -84,10 +84,10 @@ struct ApproximateGelu {
   static constexpr const char* kName = "approximate_gelu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-u(z))); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
-    z = clamp(z, -20, 20);  // the slope is 0 or 1 by then, and z * z might overflow
-    const Vec sigmoid = 1.f / (1.f + exp(-u(z)));
+    z = clamp(z, -9.5f, 9.5f);  // the slope is 0 or 1 by then, and further out e would overflow
+    const Vec e = exp(-u(z)), sigmoid = 1.f / (1.f + e);
     const Vec slope = mul_add(z * z, splat(3 * kCubic), splat(kLinear));
-    return dy * sigmoid * mul_add(z * (1.f - sigmoid), slope, splat(1));
+    return dy * sigmoid * mul_add(z * (e * sigmoid), slope, splat(1));
   }
 
  private:

@@ -1,0 +1,122 @@
+"""Prediction against dedicated runtimes, and a step that trains only a head."""
+
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+import page
+import steps
+
+from keras_fastnorm import cgroups, convert
+from keras_fastnorm.cli import workloads
+from keras_fastnorm.cli.contenders import Contender
+from keras_fastnorm.cli.pairing import ratio
+
+MODELS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
+_PEERS = {"ONNX Runtime": "onnxruntime_step", "OpenVINO": "openvino_step"}
+
+
+def _model(name: str) -> keras.Model:
+    """With statistics that keep its values in range, and logits as its outputs."""
+    keras.utils.set_random_seed(0)
+    model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
+    rng = np.random.default_rng(0)
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.beta.assign(rng.normal(0, 0.1, layer.beta.shape))
+    return model
+
+
+def _images(count: int) -> np.ndarray:
+    return np.random.default_rng(0).random((count, 224, 224, 3), np.float32)
+
+
+def keras_step(name: str, batch_size: int, fused: bool) -> Callable[[], float]:
+    model, x = _model(name), _images(batch_size)
+    if fused:
+        convert(model)
+    return lambda: float(np.abs(model.predict_on_batch(x)).mean())
+
+
+def onnxruntime_step(path: str, batch_size: int) -> Callable[[], float]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cgroups.cores()
+    session = onnxruntime.InferenceSession(path, options)
+    feed = {session.get_inputs()[0].name: _images(batch_size)}
+    return lambda: float(np.abs(session.run(None, feed)[0]).mean())
+
+
+def openvino_step(path: str, batch_size: int) -> Callable[[], float]:
+    import openvino
+
+    core, x = openvino.Core(), _images(batch_size)
+    model = core.read_model(path)
+    model.reshape(x.shape)
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda: float(np.abs(compiled(x)[0]).mean())
+
+
+def _prediction_row(name: str, path: str, size: int) -> list[object]:
+    own = {"name": name, "batch_size": size}
+    # With oneDNN, stock's batch of one falls to a reference kernel on some CPUs.
+    entries = {
+        "stock": Contender(
+            "inference:keras_step",
+            own | {"fused": False},
+            {"TF_ENABLE_ONEDNN_OPTS": str(int(size > 1))},
+        )
+    }
+    entries |= steps.on_and_off({"fused": Contender("inference:keras_step", own | {"fused": True})})
+    for peer, function in _PEERS.items():
+        entries[peer] = Contender(f"inference:{function}", {"path": path, "batch_size": size})
+    found = steps.race(entries, 7)
+    np.testing.assert_allclose(
+        [r.first_loss for r in found.values()], found["stock"].first_loss, 1e-3
+    )
+    best = min((found[peer].seconds for peer in _PEERS), key=statistics.median)
+    times = [f"{1000 * statistics.median(result.seconds):,.1f}" for result in found.values()]
+    shares = [ratio(best, found[f"fused {setting}"].seconds) for setting in ("on", "off")]
+    return [name, size, times[0], " / ".join(times[1:3]), *times[3:], *shares]
+
+
+def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)) -> str:
+    rows = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            model, path = _model(name), str(Path(folder, "model.onnx"))
+            model(_images(1))
+            model.export(path, format="onnx", verbose=False)
+            rows += [_prediction_row(name, path, size) for size in sizes]
+    header = [
+        "model",
+        "batch",
+        "stock, ms",
+        "fused, ms, oneDNN on / off",
+        *(f"{p}, ms" for p in _PEERS),
+    ]
+    header += ["our speed over the faster peer's, oneDNN on", "off"]
+    return f"{steps.where()}\n\n{page.table(header, rows)}"
+
+
+def head_step(name: str, fused: bool) -> Callable[[], float]:
+    keras.utils.set_random_seed(0)
+    backbone = getattr(keras.applications, name)(weights=None, include_top=False, pooling="avg")
+    backbone.trainable = False
+    images = keras.Input((224, 224, 3))
+    model = keras.Model(images, keras.layers.Dense(10, "softmax")(backbone(images, training=False)))
+    return workloads.training_step(model, workloads.Workload(name, 16), fused)
+
+
+def head() -> str:
+    rows = []
+    for name in MODELS:
+        side = functools.partial(Contender, "inference:head_step")
+        sides = {s: side({"name": name, "fused": s == "fused"}) for s in ("stock", "fused")}
+        rows.append([name, *steps.with_either_setting(sides)])
+    return f"At batch 16. {steps.where()}\n\n{page.table(['model', *steps.EITHER_SETTING], rows)}"
