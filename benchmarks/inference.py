@@ -62,6 +62,15 @@ def openvino_step(path: str, batch_size: int) -> Callable[[], float]:
     return lambda: float(np.abs(compiled(x)[0]).mean())
 
 
+def _export(model: keras.Model, path: str) -> None:
+    # The exporter would take a `Normalization` layer's constants for further inputs.
+    for layer in model.layers:
+        if isinstance(layer, keras.layers.Normalization):
+            vars(layer).update(mean=np.array(layer.mean), variance=np.array(layer.variance))
+    model(_images(1))
+    model.export(path, format="onnx", verbose=False)
+
+
 def _prediction_row(name: str, path: str, size: int) -> list[object]:
     own = {"name": name, "batch_size": size}
     # With oneDNN, stock's batch of one falls to a reference kernel on some CPUs.
@@ -90,8 +99,7 @@ def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             model, path = _model(name), str(Path(folder, "model.onnx"))
-            model(_images(1))
-            model.export(path, format="onnx", verbose=False)
+            _export(model, path)
             rows += [_prediction_row(name, path, size) for size in sizes]
     header = [
         "model",

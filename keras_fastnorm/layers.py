@@ -20,8 +20,8 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
 
     Args:
         *args: As for `keras.layers.BatchNormalization`.
-        activation: A name or a callable. `relu`, `relu6`, `leaky_relu`, `silu` and `hard_silu`
-            run inside the kernel, and any other after it.
+        activation: A name or a callable. `relu`, `relu6`, `leaky_relu`, `silu`, `hard_silu`
+            and `gelu` run inside the kernel, and any other after it.
         fused: Keras 2's argument. Ignored.
         **kwargs: As for `keras.layers.BatchNormalization`.
 

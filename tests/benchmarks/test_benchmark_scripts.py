@@ -18,12 +18,13 @@ def gpu_script(*flags):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "flags", "checks", "timings"),
     [
-        pytest.param("tensorflow", [], 6, 20, marks=pytest.mark.slow),
-        pytest.param("jax", [], 2, 11, marks=pytest.mark.slow),
-        pytest.param("torch", [], 2, 15, marks=pytest.mark.slow),
+        ("tensorflow", [], 6, 20),
+        ("jax", [], 2, 11),
+        ("torch", [], 2, 15),
         ("torch", ["--nocompile"], 2, 12),
     ],
 )

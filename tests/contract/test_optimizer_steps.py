@@ -5,6 +5,7 @@ import inspect
 import keras
 import numpy as np
 import pytest
+from conftest import ROUTES
 from exact_updates import Exact
 from keras import ops
 from keras.optimizers import LossScaleOptimizer
@@ -24,7 +25,12 @@ if BACKEND == "jax":
         return "portable"
 
 
+# Triton's interpreter takes seconds for these.
+LONG_ROUTES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "triton")) for name in ROUTES]
+
+
 @RULES
+@pytest.mark.parametrize("route", LONG_ROUTES, indirect=True)
 def test_fifty_steps(route, make):
     Twins(lambda: make(0.01)).run(50, traced=True).check(route)
 

@@ -83,7 +83,8 @@ Floats check(const Conv& conv, int kind = 0, bool biased = true) {
   // Winograd's sums take in neighbours, which an activation may leave far larger than the terms.
   for (Exact* exact : {&outputs, &weights}) {
     if (!kind || !winograd::pays(conv)) continue;
-    const double usual = std::accumulate(exact->sizes.begin(), exact->sizes.end(), 0.) / exact->sizes.size();
+    const double usual =
+        std::accumulate(exact->sizes.begin(), exact->sizes.end(), 0.) / exact->sizes.size();
     for (double& size : exact->sizes) size = std::max(size, usual);
   }
   outputs.check(y), inputs.check(dx), weights.check(dw), sums.check(db);
@@ -129,6 +130,7 @@ ISA_TEST(dense_convolutions_of_several_blocks_and_parts) {
   const Window pointwise{5, 5};
   for (const int kind : {0, 15})
     check_on_any_thread_count({3, 270, 261, {}, pointwise, pointwise}, kind);
+  check_on_any_thread_count({1, 300, 70, {}, {3, 3}, {3, 3}, 2}, 11);
   check_on_any_thread_count({3, 2, 3, {}, {100, 100}, {100, 100}}, 7);
 }
 

@@ -178,8 +178,14 @@ CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
         (NORM.forward(jnp.ones((2, 5)), *ONES), r"`mean`.*\(5,\).*\(3,\)"),
         (NORM.moments(jnp.ones((2, 3), "int32")), "`x` to be float32"),
         (NORM.forward(jnp.ones((2, 3)), *ONES[:2]), "at least 4 inputs"),
-        (CONV.forward(jnp.ones((1, 5, 4, 2)), jnp.ones((3, 3, 2, 1))), r"`x`.*\(1, 5, 4, 2\)"),
-        (CONV.forward(jnp.ones((1, 4, 4, 2)), jnp.ones((3, 3, 2, 1), "float16")), "float16"),
+        (
+            CONV.forward(jnp.ones((1, 4, 4, 3)), jnp.ones((3, 3, 2, 1)), *[None] * 6),
+            r"\(1, 4, 4, 3\)",
+        ),
+        (
+            CONV.forward(jnp.ones((1, 4, 4, 2)), jnp.ones((3, 3, 2, 1), "float16"), *[None] * 6),
+            "float16",
+        ),
     ],
 )
 def test_bad_operands_are_named(request_, words):

@@ -41,7 +41,9 @@ def on_the_second():
 @pytest.mark.parametrize("make", [on_two_devices, on_the_second])
 @pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
-    "options", [{"use_ema": True, "global_clipnorm": 0.5}, {}], ids=["all", ""]
+    "options",
+    [{"use_ema": True, "global_clipnorm": 0.5}, pytest.param({}, marks=pytest.mark.slow)],
+    ids=["all", ""],
 )
 def test_weights_on_another_device(route, make, eager, options):
     def fitted(*callbacks):

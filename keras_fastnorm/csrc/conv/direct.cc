@@ -11,6 +11,12 @@ namespace {
 
 constexpr int64_t kBlockPixels = 192, kBlockDepth = 256, kBlockRows = 192;
 
+// Whether its weights take longer to read than to use. Each task then packs its own as it goes.
+bool has_few_pixels(const Conv& conv) {
+  const int64_t images = conv.pixels() * (conv.channels + conv.filters);
+  return conv.pixels() <= 256 && conv.patch() * conv.filters > 2 * images;
+}
+
 // The first rows are needed too soon to be worth fetching.
 Region later_rows(Region all) {
   constexpr int kSkip = 2 * kRowUnit;
@@ -34,24 +40,29 @@ class Forward {
         y_(y),
         group_(group),
         depths_(Cut::at_most(conv.patch(), kBlockDepth, 1)),
-        columns_(Cut::at_most(conv.filters, kBlockColumns, kColumnUnit)),
-        pixels_(cut_pixels(conv.pixels(), y.sink.takes_moments() ? 16 : tasks())),
+        few_(has_few_pixels(conv)),
+        columns_(few_ ? cut_filters(conv.filters)
+                      : Cut::at_most(conv.filters, kBlockColumns, kColumnUnit)),
+        pixels_(few_ ? Cut(conv.pixels(), 1, 1)
+                     : cut_pixels(conv.pixels(), y.sink.takes_moments() ? 16 : tasks())),
         runs_(pixels_.count, 128, 1),
         bands_(columns_.count, std::min(columns_.count, ceil_div(tasks(), pixels_.count)), 1),
         width_(round_up(conv.filters, kColumnUnit)),
         in_place_(y.row_stride == conv.columns.outputs * y.column_stride &&
                   y.plane_stride == conv.rows.outputs * y.row_stride &&
                   y.image_stride == conv.planes.outputs * y.plane_stride),
-        panels_(conv.patch() * width_) {}
+        panels_(few_ ? 0 : conv.patch() * width_) {}
 
   void run(const Weights& weights, const float* bias) const {
-    parallel_for(depths_.count * columns_.count,
-                 [&](int64_t i) { pack(weights, i / columns_.count, i % columns_.count); });
+    parallel_for(few_ ? 0 : depths_.count * columns_.count, [&](int64_t i) {
+      const int64_t depth = i / columns_.count, column = i % columns_.count;
+      pack(weights, depth, column, panels(depth, column));
+    });
     y_.sink.open(runs_.count);
     parallel_for(runs_.count * bands_.count, [&](int64_t task) {
       const int64_t run = task % runs_.count;
       for (int64_t block = runs_.begin(run); block < runs_.end(run); ++block) {
-        compute(run, block, task / runs_.count, bias);
+        compute(run, block, task / runs_.count, weights, bias);
       }
     });
   }
@@ -62,12 +73,17 @@ class Forward {
     return Cut::at_most(pixels, std::clamp<int64_t>(pixels / tasks, 48, kBlockPixels), kRowUnit);
   }
 
+  static Cut cut_filters(int64_t filters) {
+    const int64_t pieces = round_up(ceil_div(filters, kBlockColumns / 2), thread_count());
+    return Cut(filters, pieces, kColumnUnit);
+  }
+
   float* panels(int64_t depth, int64_t column) const {
     return panels_.data() + depths_.begin(depth) * width_ +
            columns_.begin(column) * depths_.width(depth);
   }
 
-  void pack(const Weights& weights, int64_t depth, int64_t column) const {
+  void pack(const Weights& weights, int64_t depth, int64_t column, float* to) const {
     const ConvLoops& loops = active_isa().conv;
     const int64_t begin = depths_.begin(depth), end = depths_.end(depth);
     for (int64_t at = begin; at < end;) {
@@ -78,9 +94,17 @@ class Forward {
       const int count = static_cast<int>(std::min(conv_.channels - channel, end - at));
       loops.pack(weights.part(first + group_ * weights.group_stride, channel, count,
                               columns_.begin(column), columns_.width(column), depths_.width(depth)),
-                 panels(depth, column) + (at - begin) * loops.panel_columns, nullptr);
+                 to + (at - begin) * loops.panel_columns, nullptr);
       at += count;
     }
+  }
+
+  // Of the weights that `pack` reads, where they lie as one matrix.
+  Region region(const Weights& weights, int64_t depth, int64_t column) const {
+    if (weights.filter_stride != 1 || weights.column_stride < 0) return {};
+    const int64_t left = group_ * weights.group_stride + columns_.begin(column);
+    return {weights.data + depths_.begin(depth) * weights.channel_stride + left,
+            weights.channel_stride, depths_.width(depth), columns_.width(column)};
   }
 
   // Gives the product its left operand.
@@ -101,13 +125,15 @@ class Forward {
                  depths_.width(depth), product);
   }
 
-  void compute(int64_t run, int64_t block, int64_t band, const float* bias) const {
+  void compute(int64_t run, int64_t block, int64_t band, const Weights& weights,
+               const float* bias) const {
     const int64_t pixel = pixels_.begin(block), stride = y_.column_stride;
     const int64_t first = columns_.begin(bands_.begin(band));
     const int64_t left = int64_t{group_} * conv_.filters + first;
     const int width = static_cast<int>(columns_.end(bands_.end(band) - 1) - first);
     const int count = pixels_.width(block);
-    const int64_t room = count * spread(depths_.length);
+    const int64_t inputs = count * spread(depths_.length);
+    const int64_t room = inputs + (few_ ? depths_.length * columns_.length : 0);
     float* const patches = task_scratch(room + (in_place_ ? 0 : count * spread(width)));
     float* const out = in_place_ ? y_.data + pixel * stride + left : patches + room;
 
@@ -120,7 +146,8 @@ class Forward {
       for (int64_t column = bands_.begin(band); column < bands_.end(band); ++column) {
         const int64_t offset = columns_.begin(column) - first;
         const bool ends = in_place_ && depth + 1 == depths_.count;
-        product.panels = panels(depth, column);
+        product.panels = few_ ? patches + inputs : panels(depth, column);
+        if (few_) pack(weights, depth, column, patches + inputs);
         product.columns = columns_.width(column);
         product.out = out + offset;
         product.start = depth ? product.out : bias ? bias + left + offset : nullptr;
@@ -131,6 +158,8 @@ class Forward {
         if (ends && y_.sink.residual(product.out)) {
           product.ahead[2] = {y_.sink.residual(product.out), stride, count, product.columns};
         }
+        if (few_ && depth + 1 < depths_.count)
+          product.ahead[0] = region(weights, depth + 1, column);
         active_isa().conv.multiply(product);
         if (ends) y_.sink.finish(product.out, stride, count, product.columns, run);
         for (Region& fetched : product.ahead) fetched = {};
@@ -151,7 +180,9 @@ class Forward {
   const Source& x_;
   const Outputs& y_;
   const int group_;
-  const Cut depths_, columns_, pixels_, runs_, bands_;
+  const Cut depths_;
+  const bool few_;
+  const Cut columns_, pixels_, runs_, bands_;
   const int64_t width_;
   const bool in_place_;  // whether all pixels of y are one stride apart
   const Scratch panels_;

@@ -1,9 +1,11 @@
 #include "core/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -46,24 +48,52 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
+int this_core() {
+#if defined(__linux__)
+  return std::max(sched_getcpu(), 0);
+#else
+  return 0;
+#endif
+}
+
+// A run of a job's tasks. Each core starts on the same one in every job, so that it finds there
+// what it wrote in the last; then it helps with the others.
+struct alignas(64) Share {
+  std::atomic<int64_t> taken{0};
+};
+
 struct Job {
   const std::function<void(int64_t)>& task;
   const int64_t count;
-  int vacancies;    // helpers that may still join
-  int helpers = 0;  // helpers at work
-  std::atomic<int64_t> next{0};
+  int vacancies;                // helpers that may still join
+  std::atomic<int> helpers{0};  // those at work
+  std::vector<Share> shares = std::vector<Share>(std::max(vacancies + 1, 1));
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
 
   void drain() {
     FlushDenormals flush;
     try {
-      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+      const int64_t parts = shares.size(), own = this_core();
+      for (int64_t turn = own; turn < own + parts; ++turn) {
+        const int64_t part = turn % parts, begin = count * part / parts;
+        const int64_t size = count * (part + 1) / parts - begin;
+        std::atomic<int64_t>& taken = shares[part].taken;
+        for (int64_t i; (i = taken.fetch_add(1, std::memory_order_relaxed)) < size;)
+          task(begin + i);
+      }
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
   }
 };
+
+// Waking a thread takes longer than a small job does, and in a model the next one follows at once.
+template <class Condition>
+void wait_briefly(Condition is_met) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!is_met() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
 
 // The caller works on its own job and never waits for a helper to start, so a job ends even when
 // every worker is busy with another op.
@@ -74,15 +104,24 @@ class Pool {
     const int wanted = job.vacancies;
     hire(wanted);
     open_.push_back(&job);
+    ++opened_;
     lock.unlock();
     for (int i = 0; i < wanted; ++i) work_.notify_one();
     job.drain();
-    lock.lock();
+    acquire(lock);
     close(&job);
+    lock.unlock();
+    wait_briefly([&] { return job.helpers == 0; });
+    acquire(lock);
     done_.wait(lock, [&] { return job.helpers == 0; });
   }
 
  private:
+  static void acquire(std::unique_lock<std::mutex>& lock) {
+    wait_briefly([&] { return lock.try_lock(); });
+    if (!lock) lock.lock();
+  }
+
   void hire(int wanted) {
     try {
       for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
@@ -96,13 +135,19 @@ class Pool {
   void serve() {
     std::unique_lock<std::mutex> lock(mutex_);
     for (;;) {
+      if (open_.empty()) {
+        const uint64_t seen = opened_;
+        lock.unlock();
+        wait_briefly([&] { return opened_ != seen; });
+        acquire(lock);
+      }
       work_.wait(lock, [&] { return !open_.empty(); });
       Job* job = open_.front();
       ++job->helpers;
       if (--job->vacancies == 0) close(job);
       lock.unlock();
       job->drain();
-      lock.lock();
+      acquire(lock);
       close(job);
       if (--job->helpers == 0) done_.notify_all();
     }
@@ -111,6 +156,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable work_, done_;
   std::vector<Job*> open_;
+  std::atomic<uint64_t> opened_{0};
   int workers_ = 0;
 };
 

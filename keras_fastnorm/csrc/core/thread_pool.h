@@ -13,7 +13,7 @@ void set_thread_count(int count);
 int thread_count();
 void borrow_team(fastnorm_team team);
 
-// Runs task(0) ... task(count - 1), started in that order, and returns when all have ended.
+// Runs task(0) ... task(count - 1) in no set order, and returns when all have ended.
 // Any number of threads may call it at once. If a task throws, others may be skipped, and the
 // caller gets the exception.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
