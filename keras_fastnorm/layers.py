@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import calls, convert, roles, run, specs
+from keras_fastnorm.fusion import calls, convert, roles, specs, turn
 from keras_fastnorm.ops import epilogue
 
 
@@ -79,7 +79,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
             y = super().call(inputs, training=training, mask=mask)
             return self.activation(y if residual is None else y + residual)
         role = _role(self)
-        y = calls.normalize(self, run.Arguments(inputs, residual, training, mask), role.activation)
+        y = calls.normalize(self, turn.Arguments(inputs, residual, training, mask), role.activation)
         return self.activation(y) if role.obstacle else y
 
     def get_config(self) -> dict[str, Any]:

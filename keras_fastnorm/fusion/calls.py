@@ -13,7 +13,7 @@ import keras
 
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import patterns, roles, run
+from keras_fastnorm.fusion import patterns, roles, run, run_producer, turn
 from keras_fastnorm.fusion.patterns import Block, Call
 from keras_fastnorm.fusion.roles import Kind, Role
 from keras_fastnorm.ops.epilogue import Activation
@@ -28,7 +28,7 @@ def install(layer: keras.Layer) -> bool:
 
 
 def normalize(
-    layer: keras.Layer, given: run.Arguments, activation: Activation | None = None
+    layer: keras.Layer, given: turn.Arguments, activation: Activation | None = None
 ) -> Any:
     operands = [given.x] if given.residual is None else [given.x, given.residual]
     call = Call(layer, Role(Kind.NORM, dtype=layer.compute_dtype), operands)
@@ -41,14 +41,14 @@ def _stays_stock(layer: keras.Layer) -> bool:
         return True
     altered = roles.alteration(layer)
     if altered:
-        run.note(layer, ledger.Choice(Route("stock", f"it {altered}")))
+        turn.note(layer, ledger.Choice(Route("stock", f"it {altered}")))
     return bool(altered)
 
 
 def _norm(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     if _stays_stock(layer):
         return ledger.stock(layer, "call")(inputs, training=training, mask=mask)
-    return normalize(layer, run.Arguments(inputs, None, training, mask))
+    return normalize(layer, turn.Arguments(inputs, None, training, mask))
 
 
 def _producer(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ def _producer(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return ledger.stock(layer, "call")(*args, **kwargs)
     block = Block(producer=Call(layer, Role(roles.PRODUCERS[type(layer)]), args))
     origin = run.origin_of(args[0])
-    made = run.produce(block, run.Arguments(args[0], recipe=origin and origin.recipe))
+    made = run_producer.produce(block, turn.Arguments(args[0], recipe=origin and origin.recipe))
     assert made is not None
     return made.y
 

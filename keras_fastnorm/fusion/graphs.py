@@ -10,7 +10,7 @@ from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import plan, replay, roles
 from keras_fastnorm.fusion.patterns import Call
-from keras_fastnorm.fusion.run import Arguments
+from keras_fastnorm.fusion.turn import Arguments
 from keras_fastnorm.ops.tensors import is_dense
 
 _Wrap = Callable[[Any], Any]

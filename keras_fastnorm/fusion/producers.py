@@ -92,8 +92,6 @@ def _convolution(layer: Any, x: Any, shape: _Shape, zeros: Any) -> Conv | str:
     fits = groups * channels == shape[-1] and filters % groups == 0
     if axes is None or padding not in ("same", "valid") or not fits:
         return _UNUSUAL
-    if any(a.stride > 1 for a in axes) and any(a.dilation > 1 for a in axes):
-        return "no kernel for a stride with a dilation"
     if not _has_outputs(axes, shape, same):
         return "its kernel is larger than its input"
     layout, bias = Layout.DEPTHWISE if depthwise else Layout.PLAIN, layer.bias
@@ -146,8 +144,6 @@ def _transposed(layer: Any, x: Any, shape: _Shape, zeros: Any) -> Conv | str:
     # Otherwise it is no convolution's transpose, and the backends differ.
     if any(a.outputs(n, same) != 1 for a, n in zip(axes, growth, strict=True)):
         return _UNUSUAL
-    if any(a.stride > 1 for a in axes) and any(a.dilation > 1 for a in axes):
-        return "no kernel for a stride with a dilation"
     conv = Conv(
         x=x, kernel=kernel, bias=layer.bias if layer.use_bias else None, layout=Layout.TRANSPOSED
     )

@@ -12,9 +12,9 @@ import keras
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import run
+from keras_fastnorm.fusion import run, run_producer
 from keras_fastnorm.fusion.patterns import Block
-from keras_fastnorm.fusion.run import Arguments, Outcome, Ran
+from keras_fastnorm.fusion.turn import Arguments, Outcome, Ran
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.norm import Norm
@@ -95,10 +95,10 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
     made: Outcome | None = Outcome(given.x, block)
     if block.producer and known.producer:
         kernel, spec, choice = known.producer
-        made = run.finished(block, kernel, spec.but(**_fed(given)))
+        made = run_producer.finished(block, kernel, spec.but(**_fed(given)))
         ledger.note_choice(block.producer.operation, choice)
     elif block.producer:
-        made = run.produce(block, given)
+        made = run_producer.produce(block, given)
     if made is None or block.norm is None or made.ended:
         return made
     if known.norm is None:  # the producer ran it then, when no gradient was wanted

@@ -155,6 +155,8 @@ def _ending(binding: Binding, conv: Conv, function: Convolution, operands: Any) 
 
 def conv_obstacle(conv: Conv, isa: str, rival: str) -> str:
     """`rival` names a framework whose own convolutions are oneDNN's."""
+    if any(a.stride > 1 for a in conv.axes) and any(a.dilation > 1 for a in conv.axes):
+        return "no kernel for a stride with a dilation"
     flat = len(conv.axes) < 3
     depthwise = flat and (conv.depthwise or conv.kernel.shape[-2] == 1 < conv.x.shape[-1])
     if depthwise and conv.pointwise is None and conv.layout in (Layout.PLAIN, Layout.DEPTHWISE):

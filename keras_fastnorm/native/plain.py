@@ -80,7 +80,11 @@ def _norm_backward(pullback: Pullback, _: Any, op: Normalization, *inputs: Any) 
 
 def _activate_backward(pullback: Pullback, _: Any, op: Activating, x: Any, dy: Any) -> Any:
     activation = op.activation
-    return [activation.through(x, dy)] if activation.tells_slope else pullback(activation, [x], dy)
+    return (
+        [activation.through(x, dy)]
+        if activation.tells_slope
+        else pullback(activation.__call__, [x], dy)
+    )
 
 
 def _sample_norm(op: SampleNormalization, x: Any, gamma: Any, beta: Any, *others: Any) -> Any:
