@@ -88,7 +88,7 @@ class Convolution:
 def _as_a_matrix(binding: Binding, conv: Conv) -> Produced:
     """For a dense layer with several axes on a side."""
     count, sizes = conv.contracted, tuple(conv.kernel.shape)
-    leading, inputs = sizes_of(conv.x)[:-count], math.prod(sizes[:count])
+    leading, inputs = sizes_of((conv.recipe or conv).x)[:-count], math.prod(sizes[:count])
     kernel, *bias = conv.parameters()
     flat = replace(
         conv, kernel=ops.reshape(kernel, (inputs, -1)), contracted=1, measures=False, ending=None

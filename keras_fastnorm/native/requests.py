@@ -132,8 +132,9 @@ class Application(NamedTuple):
         """Where the framework `prunes` what goes unused, x itself is never made."""
         own, recipe = self.split(operands)
         # With a residual, x has other uses.
-        lazy = prunes and recipe is not None and recipe.residual is None
-        return self.function.forward(*own).through(recipe if lazy else None)
+        if not prunes or recipe is None or recipe.residual is not None:
+            return self.function.forward(*own)
+        return self.function.forward(recipe.x, *own[1:]).through(recipe)
 
     def keep(self, operands: Sequence[Any], outputs: Any, needed: Sequence[bool]) -> list[Any]:
         own, recipe = self.split(operands)

@@ -78,7 +78,8 @@ def _apply(application: Application, operands: Sequence[Any]) -> tuple[Sequence[
     needed = [x is not None and compat.is_watched(x) for x in own]
     if not any(needed):
         return outputs, passed
-    kept, shape = application.function.keep(own, outputs, needed), sizes_of(own[0])
+    kept = application.function.keep(own, outputs, needed)
+    shape = sizes_of(recipe.x if recipe else own[0])  # to ask x's own would make x
     whole, places = application._replace(steps=None), requests.marks(own)
 
     def gradient(dy: Any, skip: Any = None) -> list[Any]:

@@ -16,8 +16,9 @@ namespace {
 // so they don't depend on the number of threads.
 class Pieces {
  public:
-  explicit Pieces(const std::vector<Parameter>& parameters, float unscale = 1)
-      : parameters_(parameters), unscale_(unscale) {
+  explicit Pieces(const std::vector<Parameter>& parameters, float unscale = 1,
+                  float limit = INFINITY)
+      : parameters_(parameters), unscale_(unscale), limit_(limit / std::abs(unscale)) {
     int64_t load = 0;
     for (size_t p = 0; p < parameters.size(); ++p) {
       for (int64_t start = 0; start < parameters[p].size; start += kPiece) {
@@ -63,7 +64,7 @@ class Pieces {
     return chunk;
   }
 
-  // Makes a piece of a sparse gradient dense, in the cache.
+  // Makes a piece of a sparse gradient dense, in the cache. Keras clips each slice's values.
   void gather(const Parameter& p, const Piece& piece, Chunk* chunk) const {
     float* const sums = task_scratch(2 * kPiece);
     float* const squares = sums + piece.size;
@@ -75,15 +76,16 @@ class Pieces {
       const int64_t start = at->first * p.slice - piece.start;
       for (int64_t i = std::max<int64_t>(-start, 0); i < std::min(p.slice, piece.size - start);
            ++i) {
-        sums[start + i] += values[i];
-        squares[start + i] += (values[i] * unscale_) * (values[i] * unscale_);
+        const float value = std::clamp(values[i], -limit_, limit_);
+        sums[start + i] += value;
+        squares[start + i] += (value * unscale_) * (value * unscale_);
       }
     }
     chunk->gradient = sums, chunk->squares = squares;
   }
 
   const std::vector<Parameter>& parameters_;
-  const float unscale_;
+  const float unscale_, limit_;
   std::vector<Piece> pieces_;
   std::vector<size_t> task_starts_{0};
 };
@@ -120,7 +122,6 @@ std::vector<float> clip_factors(const Update& update, const UpdateOperands& oper
 
 float apply_update(const Update& update, const std::vector<Parameter>& parameters) {
   const RuleKernels& rule = *active_isa().update.find(update.rule);
-  const Pieces pieces(parameters, 1 / update.loss_scale);
   UpdateOperands shared{};
   shared.unscale = 1 / update.loss_scale;
   shared.average = 1.f / static_cast<float>(update.accumulation_steps);
@@ -129,16 +130,16 @@ float apply_update(const Update& update, const std::vector<Parameter>& parameter
   shared.learning_rate = update.learning_rate;
   std::copy(update.coefficients.begin(), update.coefficients.end(), shared.coefficients);
 
+  const Pieces pieces(parameters, shared.unscale, shared.clip_value);
   float global_factor;
   const std::vector<float> factors =
       clip_factors(update, shared, pieces, parameters.size(), &global_factor);
   std::vector<Norms> by_piece(pieces.size());
-  // In Keras, these clippings make a gradient dense.
-  const bool densified =
-      update.clipping == Clipping::kValue || update.clipping == Clipping::kGlobalNorm;
   pieces.run([&](Chunk chunk, size_t i) {
-    if (densified) chunk.squares = nullptr;
     UpdateOperands operands = shared;
+    if (chunk.squares) operands.clip_value = INFINITY;
+    // In Keras, this clipping makes a gradient dense.
+    if (update.clipping == Clipping::kGlobalNorm) chunk.squares = nullptr;
     operands.clip_factor = factors[pieces.owner(i)];
     operands.decay = parameters[pieces.owner(i)].decays ? update.weight_decay : 0;
     by_piece[i] = rule.update(operands, chunk);
