@@ -176,7 +176,7 @@ def test_layers_added_to_a_sequential_model_later():
     model = convert(keras.Sequential([keras.Input((8, 8, 3)), conv()]))
     model.add(Norm())
     model.add(layers.ReLU())
-    model(X)
+    model(X, training=True)
     assert [row.fused_with for row in report(model)] == [("relu",)]
 
 

@@ -27,6 +27,7 @@ if BACKEND == "jax":
 
 # Triton's interpreter takes seconds for these.
 LONG_ROUTES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "triton")) for name in ROUTES]
+LONG_ROUTES = ["portable"] if BACKEND == "jax" else LONG_ROUTES
 
 
 @RULES

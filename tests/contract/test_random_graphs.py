@@ -8,7 +8,7 @@ from support import BACKEND, BEST_ROUTE, assert_close, forward_backward, normal,
 
 from keras_fastnorm import convert, report
 
-QUICK = 24
+QUICK = 12 if BACKEND == "jax" else 24  # XLA takes seconds to compile each
 SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(400)]
 
 

@@ -166,6 +166,23 @@ def test_bad_operands(call, message):
         call()
 
 
+def test_without_onednn_large_outputs_share_an_arena():
+    script = """
+        import keras, numpy as np, keras_fastnorm
+        from keras_fastnorm.backends import BACKEND
+        layer = keras_fastnorm.convert(keras.layers.LayerNormalization())
+        inputs = [np.random.rand(rows, 512).astype("float32") for rows in (100, 700, 300)]
+        kept = [layer(x) for x in inputs]
+        address = np.asarray(memoryview(kept.pop(1))).ctypes.data
+        kept.insert(1, layer(inputs[1]))
+        print(np.asarray(memoryview(kept[1])).ctypes.data == address, address % 4096)
+        layer(inputs[0]), BACKEND.devices.release()
+        for x, y in zip(inputs, kept):
+            np.testing.assert_allclose(y, type(layer).call(layer, x), atol=1e-5)
+    """
+    assert run_python(script, TF_ENABLE_ONEDNN_OPTS="0").split() == ["True", "0"]
+
+
 def test_our_prototypes_match_the_installed_headers():
     source = """
         #include "tensorflow/c/kernels_experimental.h"

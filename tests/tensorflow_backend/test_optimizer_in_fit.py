@@ -43,6 +43,11 @@ CALLBACKS = {
 }
 
 
+@pytest.mark.parametrize(
+    "route",
+    ["native", "framework", pytest.param("portable", marks=pytest.mark.slow)],
+    indirect=True,
+)
 @pytest.mark.parametrize("make", CALLBACKS.values(), ids=CALLBACKS)
 def test_callbacks_work_with_no_retrace(route, make, tmp_path):
     results, traces = [], []
