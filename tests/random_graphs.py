@@ -228,8 +228,14 @@ class Builder:
             operands[1] = layers.GlobalAveragePooling2D(keepdims=True)(operands[1])
         return [self.made(layers.Add())(operands)]
 
+    def join(self, x, tensors):
+        fitting = [tensor for tensor in tensors if tensor.shape[:-1] == x.shape[:-1]]
+        others = [self.pick(fitting or [x]) for _ in range(self.number(1, 2))]
+        joined = self.made(layers.Concatenate())([x, *others])
+        return [joined, *self.convolution(joined, tensors)]
+
     def unit(self, x, tensors):
-        first = self.pick([*[self.convolution] * 3, self.other_product, self.add])
+        first = self.pick([*[self.convolution] * 3, self.other_product, self.add, self.join])
         made = first(x, tensors) if self.chance(0.8) else [x]
         new = self.pick([self.new_norm, self.new_norm, self.new_sample_norm])
         made.append(new(made[-1].shape[-1])(made[-1]))
@@ -265,6 +271,6 @@ class Builder:
 MOVES = [
     *[Builder.unit] * 5,
     *(Builder.convolution, Builder.activation, Builder.add),
-    *(Builder.other_product, Builder.pool, Builder.excite),
+    *(Builder.other_product, Builder.pool, Builder.excite, Builder.join),
     *(Builder.fused, Builder.nested, Builder.subclassed),
 ]

@@ -94,6 +94,8 @@ class Backend:
     context: Callable[[Sequence[Any], bool], Context] = lambda operands, training: Context()
     # Whether a tensor is part of the graph being traced, which prunes what goes unused.
     is_traced: Callable[[Any], bool] = lambda tensor: False
+    # Whether ops whose results go unused are likely to be left out.
+    prunes: Callable[[], bool] = lambda: False
     # Whether a tape records any of some tensors. Set only where tapes watch frozen weights too.
     is_taped: Callable[[Sequence[Any]], bool] | None = None
     # Whether a compiler is reading our Python code, which must then keep no state.

@@ -11,6 +11,7 @@ from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import plan, replay, roles
 from keras_fastnorm.fusion.patterns import Call
 from keras_fastnorm.fusion.turn import Arguments
+from keras_fastnorm.ops.recipe import Part
 from keras_fastnorm.ops.tensors import is_dense
 
 _Wrap = Callable[[Any], Any]
@@ -43,6 +44,7 @@ class _Pass:
         # Kernels put nothing off where the situation is unknown.
         self._backlog = BACKEND.eager.backlog() if BACKEND.eager and self._situation else None
         self._recipes: dict[int, Any] = {}  # keyed as the values are
+        self._parts: dict[int, tuple[Part, ...]] = {}  # of concatenations, likewise
         self._disturbed = False  # whether a user's code may have changed a layer since the start
         # The values that a gradient is likely to pass, where the backend can't tell.
         self._learning: set[int] | None = None
@@ -60,6 +62,7 @@ class _Pass:
                 for key in step.expired:
                     self._values.pop(key, None)
                     self._recipes.pop(key, None)
+                    self._parts.pop(key, None)
         finally:
             self._settle()
 
@@ -80,6 +83,9 @@ class _Pass:
         args, kwargs = call.node.arguments.fill_in(self._values)
         outputs = keras.tree.flatten(self._wrap(call.operation)(*args, **kwargs))
         self._values.update(zip(map(id, call.node.outputs), outputs, strict=False))
+        if inert and call.role.kind is roles.Kind.JOIN and BACKEND.prunes():
+            parts = (Part(self._values.get(id(x)), self._recipes.get(id(x))) for x in call.operands)
+            self._parts[id(call.node.outputs[0])] = tuple(parts)
         if not inert:
             self._disturbed, self._situation = True, replay.situation()
 
@@ -99,9 +105,10 @@ class _Pass:
         backlog = self._backlog if self._situation else None
         if backlog and block.norm and backlog.holds(block.norm.operation.moving_mean):
             backlog.settle()  # a shared norm
-        recipe = self._recipes.get(id(first))
+        recipe, one_batch = self._recipes.get(id(first)), self._one_batch
+        parts = self._parts.get(id(first), ()) if block.join else ()
         given = Arguments(
-            x, residual, training, None, True, self._one_batch, backlog, recipe, other, frozen
+            x, residual, training, None, True, one_batch, backlog, recipe, other, frozen, parts
         )
         outcome = replay.block(block, given, step.fingerprint.memo, self._situation)
         if outcome is None:

@@ -44,6 +44,7 @@ class Block:
     activation: Activation | None = None
     recompute: bool = False  # whether all that use the output may make it from its recipe
     passes_on: bool = False  # whether the input's later uses may take it from this block
+    join: Call | None = None  # the concatenation that gives the input, if it has no other use
     stop: Stop | None = None
 
     @property
@@ -61,7 +62,8 @@ class Block:
 
     def bare(self, stop: Stop | None = None) -> "Block":
         """Without its followers."""
-        return Block(self.lead, self.producer, self.norm, passes_on=self.passes_on, stop=stop)
+        kept: dict[str, Any] = {"passes_on": self.passes_on, "join": self.join}
+        return Block(self.lead, self.producer, self.norm, stop=stop, **kept)
 
     def norm_choice(self, route: Route) -> Choice:
         parts = ("add",) * (self.residual is not None)

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     OTHER = enum.auto()
     INERT = enum.auto()  # it neither looks at another layer nor changes one
     PADDING = enum.auto()
+    JOIN = enum.auto()
     CONVOLUTION = enum.auto()
     PRODUCT = enum.auto()  # a dense layer or a transposed convolution, which takes no padding
     POOL = enum.auto()
@@ -65,7 +66,10 @@ PRODUCERS: dict[type, Kind] = {
 }
 PRODUCTS = (Kind.CONVOLUTION, Kind.PRODUCT)
 _NO_ROLE = Role(Kind.OTHER)
-_INERT = (Kind.INERT, Kind.PADDING, Kind.ADD, Kind.ACTIVATION, Kind.POOL, Kind.MEAN, Kind.GATE)
+_INERT = (
+    *(Kind.INERT, Kind.PADDING, Kind.JOIN, Kind.ADD),
+    *(Kind.ACTIVATION, Kind.POOL, Kind.MEAN, Kind.GATE),
+)
 
 
 def role_of(operation: Any) -> Role:
@@ -164,6 +168,7 @@ def _padding(layer: keras.Layer) -> Role:
 READERS: dict[type, Callable[[Any], Role]] = {
     **dict.fromkeys(_of_each_rank("ZeroPadding{}D"), _padding),
     **dict.fromkeys(PRODUCERS, _producer),
+    layers.Concatenate: lambda _: Role(Kind.JOIN),
     layers.Multiply: lambda _: Role(Kind.GATE),
     graph_api.GeluOp: lambda op: _activation(epilogue.gelu(op.approximate)),
     layers.BatchNormalization: lambda norm: Role(Kind.NORM) if is_converted(norm) else _NO_ROLE,

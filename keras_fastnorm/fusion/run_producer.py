@@ -71,6 +71,8 @@ def _product_fields(
     """What a convolution may do for its own activation, and for a norm after it."""
     own, rank, residual = roles.own_activation(layer), len(x.shape), given.residual
     fields: dict[str, Any] = {"frozen": given.frozen}
+    if x is given.x:
+        fields["parts"] = given.parts
     if own not in (None, LINEAR):
         fields["activation"] = own
     if not norm or not own:
@@ -96,6 +98,10 @@ def finished(block: Block, kernel: ProducerKernel, spec: Any) -> Outcome:
         if block.norm.operation.axis in (-1, 3):
             (bias,), spec = keras_api.values_of([spec.bias]), spec.but(bias=None)
     made: Produced = kernel.forward(spec)
+    if made.joined and block.join:
+        own = block.producer_choice(Route(kernel.route), True)
+        parts, merged = ("concatenation", *own.fused_with), (block.join.operation, *own.merged)
+        note(layer, own._replace(fused_with=parts, merged=merged))
     if block.norm and made.ended:
         choice = block.norm_choice(Route(kernel.route))
         note(block.norm.operation, choice._replace(fused_with=("convolution", *choice.fused_with)))

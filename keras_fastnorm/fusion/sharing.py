@@ -38,11 +38,23 @@ class _Uses:
         ours = all(isinstance(user, Block) or roles.is_inert(user.role) for user in users)
         return ours and key not in self._outputs
 
+    def only_convolved(self, entry: Entry) -> bool:
+        """Whether it is a concatenation of channels that only a convolution reads."""
+        if isinstance(entry, Block) or entry.role.kind is not Kind.JOIN or entry.obstacle:
+            return False
+        key, sizes = _output(entry), entry.node.outputs[0].shape[:-1]
+        user = self._entries[self.places[key][0]] if len(self.places[key]) == 1 else None
+        if not isinstance(user, Block) or not user.producer or key in self._outputs:
+            return False
+        # Where sizes are unknown, only the concatenation itself would notice that they differ.
+        fits = all(sizes[1:]) and all(x.shape[:-1] == sizes for x in entry.operands)
+        return fits and user.producer.role.kind is Kind.CONVOLUTION and _input(user) == key
+
     def can_read_a_recipe(self, key: int, but_as_a_residual: bool = False) -> bool:
         def can(place: int) -> bool:
             user = self._entries[place]
             if not isinstance(user, Block) or self.places[key].count(place) > 1:
-                return False
+                return self.only_convolved(user)
             adds = but_as_a_residual and id(user.residual) == key
             return adds or (patterns.reads_recipes(user) and _input(user) == key)
 
@@ -53,6 +65,7 @@ def arrange(entries: Sequence[Entry], outputs: Sequence[Any]) -> list[Entry]:
     entries = _with_adds_before_norms(list(entries), _Uses(entries, outputs))
     uses, dropped = _Uses(entries, outputs), set()
     kept = {_input(entry) for entry in entries if isinstance(entry, Block)}
+    joins = {_output(e): e for e in entries if isinstance(e, Call) and uses.only_convolved(e)}
     arranged: list[Entry] = []
     for place, entry in enumerate(entries):
         if isinstance(entry, Block):
@@ -62,7 +75,9 @@ def arrange(entries: Sequence[Entry], outputs: Sequence[Any]) -> list[Entry]:
             if worth and uses.can_read_a_recipe(_output(entry), but_as_a_residual=sums):
                 entry = replace(entry, recompute=True)
                 dropped.add(_output(entry))
-            entry = replace(entry, passes_on=_passes_on(entry, place, uses))
+            entry = replace(
+                entry, passes_on=_passes_on(entry, place, uses), join=joins.get(_input(entry))
+            )
         arranged.append(entry)
     return arranged
 

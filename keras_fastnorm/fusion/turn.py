@@ -10,7 +10,7 @@ from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion.patterns import Block
 from keras_fastnorm.ops.norm import Backlog
-from keras_fastnorm.ops.recipe import Recipe
+from keras_fastnorm.ops.recipe import Part, Recipe
 
 
 class Arguments(NamedTuple):
@@ -25,6 +25,7 @@ class Arguments(NamedTuple):
     recipe: Recipe | None = None  # of x
     other: Any = None  # a gate, or what is added to x first
     frozen: bool = False  # whether no gradient is likely, whatever the framework records
+    parts: tuple[Part, ...] = ()  # of x, if it is a concatenation that needn't be made
     trail: list["Ran"] | None = None  # gets an entry for the producer, and one for the norm
 
 

@@ -1,5 +1,6 @@
 """The requests of convolutions and dense layers, and where they are worth making."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,15 +15,16 @@ from keras_fastnorm.ops.conv import Conv, Layout
 from keras_fastnorm.ops.epilogue import LINEAR, Activation
 from keras_fastnorm.ops.producer import Produced
 from keras_fastnorm.ops.recipe import Recipe, Steps
-from keras_fastnorm.ops.tensors import read, sizes_of, static_shape
+from keras_fastnorm.ops.tensors import dtype_of, is_dense, read, sizes_of, static_shape
 from keras_fastnorm.ops.windows import Axis
 
-_NO_ENDING = (None,) * 5
+_NO_NORM = (None,) * 4
+_NO_ENDING = (*_NO_NORM, None)
 
 
 @dataclass(frozen=True)
 class Convolution:
-    """Of x, the weights and a bias; then a frozen norm's four vectors, and a residual."""
+    """Of x, the weights and a bias; then a frozen norm's four vectors, and what is added."""
 
     layout: Layout
     axes: tuple[Axis, ...] = ()
@@ -64,9 +66,10 @@ class Convolution:
     def backward(self, run: Run, kept: Any, up: Upstream) -> Sequence[Any]:
         x, weights, bias, *ending, y = kept
         bare, dy, others = Convolution(self.layout, self.axes, self.same, self.growth), up.dy, []
+        addend = ending[-1] if ending[0] is None else None
         if ending[0] is not None or not self.activation.tells_slope:
             # No gradient was expected, so the product itself was not kept.
-            (y,) = run(bare.forward(x, weights, bias, *_NO_ENDING), [dy])
+            (y,) = run(bare.forward(x, weights, bias, *_NO_NORM, addend), [dy])
         if ending[0] is not None:
             norm = Normalization(-1, self.epsilon, self.activation, False)
             saved = norm.keep([y, *ending], kept[-1:], up.needed)
@@ -82,7 +85,7 @@ class Convolution:
             inputs, output = (dy, weights, up.skip), Output(up.shape)
             # If it did not wait, it would run ahead and leave many a dy waiting.
             (dx,) = run(Request(bare, "conv_input_gradient", inputs, (output,)), found[:1])
-        return dx, *[*found, None, None][:2], *others
+        return dx, *[*found, None, None][:2], *(others or [*_NO_NORM, dy])
 
 
 def _as_a_matrix(binding: Binding, conv: Conv) -> Produced:
@@ -120,14 +123,38 @@ def convolve(binding: Binding, conv: Conv) -> Produced:
             binding.call(function, (x, weights, bias, *ending), recipe)[0][0], ended=True
         )
     inside = conv.activation.tells_slope or not _learns(binding, conv, operands)
+    if joined := _gains_by_parts(conv):
+        operands, recipe = _for_the_last_part(binding, conv, function, weights, bias)
     if inside:
         function = replace(function, activation=conv.activation, measures=conv.measures)
     (y, *moments), own = binding.call(function, operands, recipe, passes_on)
     passed = own if passed is None else passed
     if inside:
-        return Produced(y, passed, None, moments or None)
+        return Produced(y, passed, None, moments or None, joined=joined)
     (activated,), _ = binding.call(Activating(conv.activation), [y])
-    return Produced(activated, passed, Recipe(Steps(activation=conv.activation), y))
+    return Produced(activated, passed, Recipe(Steps(activation=conv.activation), y), joined=joined)
+
+
+def _gains_by_parts(conv: Conv) -> bool:
+    """Each further part costs a pass over the output, and together they save one over x."""
+    *_, channels, filters = conv.kernel.shape
+    whole = conv.layout is Layout.PLAIN and channels == conv.x.shape[-1]
+    plain = all(
+        ops.is_tensor(x) and is_dense(x) and dtype_of(x) == "float32" for x, _ in conv.parts
+    )
+    return whole and plain and 0 < (len(conv.parts) - 1) * filters <= channels
+
+
+def _for_the_last_part(
+    binding: Binding, conv: Conv, function: Convolution, weights: Any, bias: Any
+) -> tuple[tuple[Any, ...], Recipe | None]:
+    """Convolves the other parts, each onto the sum so far. Then x itself is never made."""
+    *others, last = conv.parts
+    shares = ops.split(weights, list(itertools.accumulate(x.shape[-1] for x, _ in others)), -2)
+    total = None
+    for (x, recipe), share in zip(others, shares, strict=False):
+        (total,), _ = binding.call(function, (x, share, None, *_NO_NORM, total), recipe)
+    return (last.x, shares[-1], bias, *_NO_NORM, total), last.recipe
 
 
 def _learns(binding: Binding, conv: Conv, tensors: Sequence[Any]) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_fastnorm.ops.producer import Producer
-from keras_fastnorm.ops.recipe import Recipe
+from keras_fastnorm.ops.recipe import Part, Recipe
 from keras_fastnorm.ops.tensors import dtype_of, read
 from keras_fastnorm.ops.windows import Axis, Window
 
@@ -41,6 +41,7 @@ class Conv(Producer):
     # kernel may run that too, with the residual.
     ending: Recipe | None = None
     frozen: bool = False  # whether none is likely to be, whatever the framework records
+    parts: tuple[Part, ...] = ()  # that lie side by side in x's channels
 
     @property
     def depthwise(self) -> bool:

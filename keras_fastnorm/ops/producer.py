@@ -36,6 +36,7 @@ class Produced(NamedTuple):
     recipe: Recipe | None = None  # of y
     moments: Any = None  # the mean and the variance of y's channels, with no gradient
     ended: bool = False  # whether y has been through a convolution's `ending`
+    joined: bool = False  # whether a convolution has read x's `parts`, and not x
 
 
 @dataclass(frozen=True)

@@ -35,3 +35,10 @@ class Recipe(NamedTuple):
 
 
 TENSORS = len(Recipe._fields) - 1
+
+
+class Part(NamedTuple):
+    """An input of a concatenation."""
+
+    x: Any
+    recipe: Recipe | None

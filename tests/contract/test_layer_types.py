@@ -158,6 +158,25 @@ def test_whole_blocks():
     assert {name: rows[name].fused_with for name in expected} == expected
 
 
+def joins():
+    inputs = keras.Input((6, 6, 4))
+    skip = layers.ReLU()(Norm()(layers.Conv2D(5, 1)(inputs)))
+    up = layers.Conv2DTranspose(3, 2, 2)(layers.MaxPooling2D()(skip))
+    x = layers.Conv2D(4, 3, name="normalized", **SAME)(layers.Concatenate()([up, skip]))
+    x = layers.ZeroPadding2D()(layers.Concatenate(3)([Norm()(x), inputs, skip]))
+    x = layers.Conv2D(2, 3, activation="silu", name="three", **BIAS)(x)
+    x = layers.Conv2D(3, 1, activation="relu", name="twice")(layers.Concatenate()([x, x]))
+    x = layers.Conv2D(8, 1, name="widening")(layers.Concatenate()([x, inputs]))
+    return keras.Model(inputs, layers.Conv2D(2, 1, name="rows")(layers.Concatenate(1)([x, x])))
+
+
+def test_a_convolution_reads_the_parts_of_a_concatenation():
+    model, stock = twins(joins, exact=True)
+    compare(convert(model), stock, normal((2, 6, 6, 4)))
+    joined = {row.layer for row in report(model).layers if "concatenation" in row.fused_with}
+    assert joined == (set() if BACKEND == "torch" else {"normalized", "three", "twice"})
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [

@@ -21,5 +21,6 @@ BACKEND = Backend(
     ),
     native_problem=binding.problem,
     context=devices.context,
+    prunes=lambda: True,
     devices=devices.JaxDevices(),
 )

@@ -11,6 +11,7 @@ BACKEND = Backend(
     native_problem=binding.problem,
     context=context.context,
     is_traced=context.in_this_trace,
+    prunes=context.is_tracing,
     is_taped=compat.is_taped,
     keeps_traces=True,
     devices=devices.TensorFlowDevices(),

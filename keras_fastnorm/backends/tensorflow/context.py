@@ -22,6 +22,10 @@ def context(operands: Sequence[Any], training: bool) -> Context:
     return Context(compiled, saved, all(map(on_cpu, operands)), compat.tape_is_recording())
 
 
+def is_tracing() -> bool:
+    return not tf.executing_eagerly()
+
+
 def in_this_trace(tensor: Any) -> bool:
     return tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
 
