@@ -1,4 +1,4 @@
-"""Fused batch normalization and optimizer steps for Keras 3: the same results, faster."""
+"""Fused norms, convolutions and optimizer steps for Keras 3: the same results, faster."""
 
 from keras_fastnorm.batch_size.find import find_batch_size
 from keras_fastnorm.callbacks import FastNormCallback
@@ -10,11 +10,13 @@ from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
 from keras_fastnorm.recalibration import recalibrate
 from keras_fastnorm.runtime import setup
+from keras_fastnorm.timing.live import benchmark
 
 __all__ = [
     "FastNormCallback",
     "FusedBatchNormalization",
     "FusedOptimizer",
+    "benchmark",
     "convert",
     "find_batch_size",
     "fold",

@@ -1,6 +1,9 @@
 """The one line that a user adds to `fit`."""
 
 import collections
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras.layers import BatchNormalization
@@ -10,12 +13,17 @@ from keras_fastnorm.changes import ledger, loss_scaling, precision, steps, trace
 from keras_fastnorm.changes.loss_scaling import stepping_optimizer
 from keras_fastnorm.changes.optimizer import fuse
 from keras_fastnorm.compat import keras_api
+from keras_fastnorm.fusion import report, roles
 from keras_fastnorm.fusion.convert import Depth, convert, trusted_depth
-from keras_fastnorm.fusion.report import describe_optimizer, report
+
+_KINDS = {
+    "convolutions": tuple(cls for cls in roles.PRODUCERS if "Conv" in cls.__name__),
+    "norms": (BatchNormalization, *(cls for cls in roles.PRODUCERS if "Norm" in cls.__name__)),
+}
 
 
 class FastNormCallback(keras.callbacks.Callback):
-    """Speeds up the model being fitted: its norms, its optimizer and its precision.
+    """Speeds up the model being fitted: its layers, its optimizers and its precision.
 
     Its changes stay after `fit`, but reach no file or export. It never changes the global dtype
     policy or `jit_compile`.
@@ -27,7 +35,7 @@ class FastNormCallback(keras.callbacks.Callback):
         persistent: As for `setup`.
         conv_workspace_mb: As for `setup`.
         convert: Whether to apply `convert` to the model.
-        fuse_optimizer: Whether to apply `FusedOptimizer` to the model's optimizer.
+        fuse_optimizer: Whether to apply `FusedOptimizer` to each optimizer that the model holds.
 
     Example:
         >>> model.fit(data, callbacks=[FastNormCallback()])
@@ -51,6 +59,7 @@ class FastNormCallback(keras.callbacks.Callback):
         self._conv_workspace_mb = conv_workspace_mb
         self._convert = convert
         self._fuse_optimizer = fuse_optimizer
+        self._waiting: Callable[[], None] | None = None
 
     def set_model(self, model: keras.Model) -> None:
         # Not in on_train_begin: by then the step is made, and BackupAndRestore may have loaded.
@@ -66,8 +75,21 @@ class FastNormCallback(keras.callbacks.Callback):
             loan = precision.open_loan(model, self._precision == "auto")
             if steps.install(loan):
                 traces.forget(model)
-        # On TensorFlow, a model with no Input is built in its first step.
-        ledger.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
+        if self._fuse_optimizer:
+            optimizers = loss_scaling.all_optimizers(model).values()
+            if any([fuse(optimizer, lasting=False) for optimizer in optimizers]):
+                traces.forget(model)
+        # On TensorFlow, a model with no Input is built in its first step. One whose `train_step`
+        # calls only its parts, as a GAN's does, never is.
+        if type(model).call is keras.Model.call:
+            self._apply(model, policy, notes, True)
+        else:
+            self._waiting = functools.partial(self._announce, model, notes)
+            ledger.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._waiting:
+            self._waiting()
 
     def _choose_policy(self, model: keras.Model, notes: list[str]) -> str | None:
         loan = precision.loan_of(model)
@@ -85,10 +107,12 @@ class FastNormCallback(keras.callbacks.Callback):
         loan, changed = precision.loan_of(model), False
         if loan is not None and self._precision is not None:
             changed = self._set_precision(loan, policy, notes)
-        if self._fuse_optimizer and (optimizer := stepping_optimizer(model)) is not None:
-            changed |= fuse(optimizer, lasting=False)
         if changed and may_be_traced:
             traces.forget(model)
+        self._announce(model, notes)
+
+    def _announce(self, model: keras.Model, notes: list[str]) -> None:
+        self._waiting = None
         if hardware.is_tensorflow_on_a_gpu() and keras_api.steps_are_compiled(model):
             notes.append(notices.XLA_ON_A_GPU)
         notices.announce(" ".join([_summary(model), *notes, *traces.notes(model)]))
@@ -130,15 +154,17 @@ def _summary(model: keras.Model) -> str:
     optimizer = stepping_optimizer(model)
     if optimizer is not None and loss_scaling.is_scaled(optimizer):
         parts[0] += " with loss scaling"
-    norms = [x for x in keras_api.all_layers(model) if isinstance(x, BatchNormalization)]
-    if norms:
-        names = {layer.name for layer in norms}
-        routes = collections.Counter(row.route for row in report(model) if row.layer in names)
-        parts.append("norms " + ", ".join(f"{count} {name}" for name, count in routes.items()))
-    if optimizer is not None:
-        xla = keras_api.steps_are_compiled(model)
-        parts.append(f"optimizer {describe_optimizer(optimizer, xla)}")
-    if cudnn.persistent():
-        effect = "no effect under XLA" if model.jit_compile else "GPUs only"
-        parts.append(f"persistent mode on ({effect})")
+    counts: dict[str, collections.Counter[str]] = {name: collections.Counter() for name in _KINDS}
+    for found in report.findings_of(model):
+        for name, classes in _KINDS.items():
+            counts[name][found.choice.route.name] += isinstance(found.layer, classes)
+    for name, routes in counts.items():
+        if +routes:
+            parts.append(f"{name} " + ", ".join(f"{n} {route}" for route, n in (+routes).items()))
+    xla, held = keras_api.steps_are_compiled(model), loss_scaling.all_optimizers(model)
+    if held:
+        taken = dict.fromkeys(str(report.optimizer_route(x, xla)) for x in held.values())
+        parts.append(f"optimizer{'s' * (len(held) > 1)} {' and '.join(taken)}")
+    if cudnn.persistent() and hardware.is_tensorflow_on_a_gpu():
+        parts.append("cuDNN's persistent mode on" + " (no effect under XLA)" * xla)
     return f"keras_fastnorm: {'; '.join(parts)}."

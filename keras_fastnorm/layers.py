@@ -5,9 +5,12 @@ from typing import Any
 
 import keras
 
+from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import calls, convert, roles, specs, turn
 from keras_fastnorm.ops import epilogue
+
+_UNFUSED = "unfused"
 
 
 @keras.saving.register_keras_serializable("keras_fastnorm", name="FusedBatchNormalization")
@@ -75,7 +78,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # With two tensor arguments, Keras passes each one's mask under that argument's name.
         # As with a norm and an Add, only the input's mask enters the statistics.
         mask = inputs_mask if mask is None else mask
-        if self._unseen_obstacle:
+        if self._unseen_obstacle or ledger.is_changed(self, _UNFUSED):
             y = super().call(inputs, training=training, mask=mask)
             return self.activation(y if residual is None else y + residual)
         role = _role(self)
@@ -89,6 +92,12 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
 # `.weights.h5` files key a layer by its class's name, so this makes them interchangeable with
 # stock ones. This name and the registered one are part of the stored format.
 FusedBatchNormalization.__name__ = "BatchNormalization"
+
+
+def unfuse(layer: keras.Layer) -> None:
+    """Makes a fused layer run Keras' own code, to be compared with."""
+    if isinstance(layer, FusedBatchNormalization):
+        ledger.note_change(layer, _UNFUSED, lambda: None)
 
 
 def _role(layer: FusedBatchNormalization) -> roles.Role:

@@ -119,6 +119,44 @@ def every_kernel(shape=(4, 4, 2)):
     return keras.Model(inputs, layers.Add()([layers.GroupNormalization(2, epsilon=0.1)(x), total]))
 
 
+class Gan(keras.Model):
+    """It has no `call`, and holds its optimizers itself. Its step takes images alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator, self.critic = (
+            keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(3, 1), Norm()]) for _ in "ab"
+        )
+        self.critic_rule, self.rules = keras.optimizers.Adam(), [keras.optimizers.RMSprop()]
+        self.built = keras.backend.backend() == "torch"
+        self.compile(None)
+
+    def train_step(self, images):
+        def gap():
+            fake = self.generator(images, training=True)
+            return ops.mean(ops.sin(self.critic(fake, training=True)) * images)
+
+        for part, rule, sign in (
+            (self.critic, self.critic_rule, 1),
+            (self.generator, *self.rules, -1),
+        ):
+            weights = part.trainable_weights
+            rule.apply([sign * gradient for gradient in _gradients(gap, weights)], weights)
+        return {"gap": gap()}
+
+
+def _gradients(function, weights):
+    if keras.backend.backend() == "torch":
+        import torch
+
+        return torch.autograd.grad(function(), [weight.value for weight in weights])
+    import tensorflow as tf
+
+    with tf.GradientTape() as tape:
+        value = function()
+    return tape.gradient(value, weights)
+
+
 def twins(make, exact=False):
     """Two models with the same weights; with `exact`, the second is in float64."""
     first, policy = randomize(make()), keras.config.dtype_policy()

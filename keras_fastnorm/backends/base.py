@@ -63,6 +63,23 @@ class Devices:
         return contextlib.nullcontext()
 
 
+class Span(NamedTuple):
+    """Time that no other span counts."""
+
+    path: str  # holds the labels around the op, or around the op that it is the gradient of
+    seconds: float
+
+
+class Profiler:
+    PREFIX = "fastnorm_label"
+
+    def label(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def run(self, step: Callable[[], object]) -> list[Span]:
+        return []
+
+
 class Eager(NamedTuple):
     """What keeps a step's Python short, on a backend that runs it in every step."""
 
@@ -111,3 +128,4 @@ class Backend:
     keeps_traces: bool = False  # whether a traced step ignores later changes to `trainable`
     eager: Eager | None = None
     devices: Devices = field(default_factory=Devices)
+    profiler: Profiler = field(default_factory=Profiler)

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.batch_size import memory, size_search, trial
-from keras_fastnorm.changes import ledger
+from keras_fastnorm.batch_size import memory, size_search
+from keras_fastnorm.changes import ledger, trial
 from keras_fastnorm.compat import graph_api, keras_api, trainer_api
 
 # The second step meets what the first left behind, as every later one does.
@@ -54,7 +54,7 @@ def find_batch_size(
     _check_model(model)
     _check_positive("memory_limit_mb", memory_limit_mb, numbers.Real, "number")
     _check_positive("max_batch_size", max_batch_size, numbers.Integral, "integer")
-    samples = _as_arrays(x, y)
+    samples = trial.as_arrays(x, y)
     replicas, unit = _replicas(model), _shards()
 
     if max_batch_size is not None and max_batch_size < unit:
@@ -63,7 +63,7 @@ def find_batch_size(
             f"Received: max_batch_size={max_batch_size}"
         )
 
-    sample_mb = sum(array[:1].nbytes for array in _leaves(samples)) / memory.MB
+    sample_mb = sum(array[:1].nbytes for array in trial.leaves(samples)) / memory.MB
     cap = min(memory.available_mb() / max(_HOST_COPIES * sample_mb * unit, 1e-6), 2**30)
     cap = min(cap, (max_batch_size or math.inf) / (replicas * unit))
 
@@ -175,7 +175,7 @@ def _kept_for_backward_mb(model: keras.Layer) -> float:
 
 def _largest_tensor(model: keras.Model, batch: Any) -> int:
     """The most elements that one sample puts into a layer's input or output, at any depth."""
-    sizes = [array.size for array in _leaves(batch)]
+    sizes = [array.size for array in trial.leaves(batch)]
 
     def measuring(call: Callable[..., Any]) -> Callable[..., Any]:
         def measure(*args: Any, **kwargs: Any) -> Any:
@@ -204,34 +204,6 @@ def _batch(samples: Any, size: int) -> Any:
     return keras.tree.map_structure(
         lambda array: None if array is None else array[np.arange(size) % len(array)], samples
     )
-
-
-def _leaves(samples: Any) -> list[np.ndarray]:
-    return [array for array in keras.tree.flatten(samples) if array is not None]
-
-
-def _as_arrays(x: Any, y: Any) -> Any:
-    def convert(value: Any) -> np.ndarray | None:
-        if value is None:
-            return None
-        if not hasattr(value, "__array__") or not getattr(value, "shape", ()):
-            raise TypeError(
-                "Expected `x` and `y` to be arrays with one row per sample, or lists or dicts of "
-                f"such arrays. Received: {type(value).__name__}"
-            )
-        tensor = keras.ops.is_tensor(value)
-        array = keras.ops.convert_to_numpy(value) if tensor else np.asarray(value)
-        # As `fit` does.
-        return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
-
-    samples = keras.tree.map_structure(convert, (x, y))
-    counts = [len(array) for array in _leaves(samples)]
-    if not _leaves(samples[0]) or len(set(counts)) != 1 or not counts[0]:
-        raise ValueError(
-            "Expected at least one sample in `x`, and as many in each array of `x` and `y`. "
-            f"Received: arrays of {counts} samples"
-        )
-    return samples
 
 
 def _check_model(model: Any) -> None:

@@ -75,6 +75,13 @@ def undo(owner: object) -> bool:
     return bool(keys)
 
 
+def take(owner: object) -> dict[str, Any]:
+    """Removes our entries from an object's `vars`. Putting them back restores our changes."""
+    own = vars(owner)
+    names = [n for n, change in _peek(owner).changes.items() if own.get(n, own) is change.patch]
+    return {name: own.pop(name) for name in (*names, _RECORD) if name in own}
+
+
 def note_choice(owner: object, choice: Choice) -> None:
     _record(owner).choice = choice
 

@@ -13,7 +13,7 @@ from keras.optimizers import LossScaleOptimizer
 
 from keras_fastnorm.changes import ledger
 from keras_fastnorm.changes import optimizer as hooks
-from keras_fastnorm.compat import optimizer_api
+from keras_fastnorm.compat import keras_api, optimizer_api
 
 _SCALER = "scaler"
 _OF_THE_SCALER = (
@@ -57,6 +57,22 @@ def users_optimizer(model: keras.Layer) -> keras.Optimizer | None:
     optimizer = stepping_optimizer(model)
     ours = optimizer is not None and ledger.is_changed(optimizer, _SCALER)
     return optimizer.inner_optimizer if optimizer and ours else optimizer
+
+
+def all_optimizers(model: keras.Layer) -> dict[str, keras.Optimizer]:
+    """By name: the compiled one, those of a custom `train_step`, and those of models inside."""
+    found: dict[int, tuple[str, keras.Optimizer]] = {}
+    for layer in keras_api.layers_in_order(model):
+        for name, held in optimizer_api.held_by(layer):
+            path = name if layer is model else f"{layer.name}.{name}"
+            found.setdefault(id(_behind(held)), (path, _behind(held)))
+    return dict(found.values())
+
+
+def optimizers_at_any_depth(model: keras.Layer) -> list[keras.Optimizer]:
+    """Also those inside another optimizer."""
+    families = map(optimizer_api.family, all_optimizers(model).values())
+    return list({id(each): each for family in families for each in family}.values())
 
 
 def is_scaled(optimizer: keras.Optimizer) -> bool:
@@ -113,6 +129,20 @@ def in_force(model: keras.Model) -> Iterator[list[keras.Variable]]:
         ledger.memory(model)["in step"] = False
         if (now := stepping_optimizer(model)) is not users_optimizer(model):
             _show(model, shown if now is scaler else _Face(now))
+
+
+@contextlib.contextmanager
+def without_ours(model: keras.Model) -> Iterator[None]:
+    """Shows the user's optimizer alone for a while."""
+    shown = optimizer_api.optimizer_of(model)
+    if type(shown) is not _Face:
+        yield
+        return
+    _show(model, users_optimizer(model))
+    try:
+        yield
+    finally:
+        _show(model, shown)
 
 
 def accept_scaled_files(model: keras.Model) -> None:

@@ -1,5 +1,9 @@
 """Makes Keras trace a changed model's steps again, where that changes nothing else."""
 
+import contextlib
+import functools
+from typing import Any
+
 import keras
 
 from keras_fastnorm.backends import BACKEND
@@ -15,6 +19,17 @@ def forget(model: keras.Layer) -> None:
             ledger.memory(each)["kept step"] = each.train_function
         else:
             each.train_function = None
+
+
+def unshared(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """While an earlier step lives, JAX would reuse its trace for a new one of the same method."""
+    make = model.make_train_function
+
+    def make_anew(*args: Any, **kwargs: Any) -> Any:
+        with ledger.replaced(model, "train_step", functools.partial(model.train_step)):
+            return make(*args, **kwargs)
+
+    return ledger.replaced(model, "make_train_function", make_anew)
 
 
 def notes(model: keras.Layer) -> list[str]:

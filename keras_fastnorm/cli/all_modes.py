@@ -8,9 +8,10 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.cli import bench, doctor, pairing, workloads
+from keras_fastnorm.cli import bench, doctor, workloads
 from keras_fastnorm.cli.contenders import ContenderFailed
 from keras_fastnorm.cli.workloads import Workload
+from keras_fastnorm.timing import pairing
 
 # For each backend, the modes that differ, and what `compile` takes for them.
 _ARGUMENTS = {
@@ -43,12 +44,16 @@ def run(workload: Workload, rounds: int, as_json: bool) -> int:
         **asdict(workload),
         **{"mode": "all", "precision": precision},
         **{"default": workload.mode, "environment": doctor.environment()},
-        **{"rows": rows, "failures": failures, "fastest": _lines(fastest, precision)},
+        **{
+            "rows": rows,
+            "failures": failures,
+            "fastest": _lines(fastest, precision, workload.work),
+        },
         "same_loss": all(row["same_loss"] for row in rows),
     }
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
     if not summary["same_loss"]:
-        print("Error: the first losses differ, or are not finite.", file=sys.stderr)
+        print("Error: the first results differ, or are not finite.", file=sys.stderr)
     return 0 if summary["same_loss"] else 1
 
 
@@ -72,7 +77,8 @@ def _against_the_default(default: Workload, mode: str, rounds: int) -> list[dict
     ]
 
 
-def _lines(row: dict[str, Any], precision: str) -> list[str]:
+def _lines(row: dict[str, Any], precision: str, work: str) -> list[str]:
+    method = "fit" if work == "train" else work
     lines = [f"model.compile(..., {_ARGUMENTS[keras.backend.backend()][row['mode']]})"]
     if row["side"] == "fused":
         callback = f'keras_fastnorm.FastNormCallback("{precision}")'
@@ -80,8 +86,8 @@ def _lines(row: dict[str, Any], precision: str) -> list[str]:
         callback = f'keras_fastnorm.FastNormCallback("{precision}", False, convert=False, '
         callback += "fuse_optimizer=False)"
     else:
-        return [*lines, "model.fit(...)"]
-    return [*lines, f"model.fit(..., callbacks=[{callback}])"]
+        return [*lines, f"model.{method}(...)"]
+    return [*lines, f"model.{method}(..., callbacks=[{callback}])"]
 
 
 def _table(summary: dict[str, Any]) -> str:

@@ -4,15 +4,13 @@ import json
 import math
 import statistics
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from rich.console import Console
-from rich.progress import Progress
-
-from keras_fastnorm.cli import contenders, doctor, pairing
+from keras_fastnorm.cli import contenders, doctor
 from keras_fastnorm.cli.contenders import Contender, Result
 from keras_fastnorm.cli.workloads import Workload, resolved
+from keras_fastnorm.timing import pairing, shares
 
 _SIDES = ("stock", "fused")
 _LINES = (
@@ -27,18 +25,18 @@ _LINES = (
 def run(workload: Workload, rounds: int, as_json: bool) -> int:
     """Returns the exit status: 1 if the two sides' losses differ."""
     workload = workload.checked()
-    results = race(workload.model, {s: workload.contender(s == "fused") for s in _SIDES}, rounds)
+    fused = replace(workload.contender(True), profiled=True)
+    results = race(workload.model, {"stock": workload.contender(False), "fused": fused}, rounds)
     summary = summarize(workload, results)
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
     if not summary["same_loss"]:
-        print("Error: the two sides' losses differ, or are not finite.", file=sys.stderr)
+        print("Error: the two sides' results differ, or are not finite.", file=sys.stderr)
     return 0 if summary["same_loss"] else 1
 
 
 def race(title: str, entries: dict[str, Contender], rounds: int) -> dict[str, Result]:
-    with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(title, total=len(entries) * (rounds + 2))
-        return contenders.race(entries, rounds, lambda: progress.advance(task))
+    with pairing.progress(title, len(entries) * (rounds + 2)) as tick:
+        return contenders.race(entries, rounds, tick)
 
 
 def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
@@ -51,6 +49,7 @@ def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
         **{side: _figures(results[side], workload.batch_size) for side in _SIDES},
         "speedup": pairing.ratio(stock.seconds, fused.seconds)._asdict(),
         "same_loss": same_loss(stock, fused, precision),
+        "shares": fused.shares,
     }
 
 
@@ -74,17 +73,20 @@ def _figures(result: Result, batch_size: int) -> dict[str, float | None]:
 def heading(summary: dict[str, Any]) -> list[str]:
     size = f", {summary['image_size']} px" if summary["image_size"] else ""
     return [
-        "{model}, batch {batch_size}{size}, {precision}, {mode}".format(**summary, size=size),
+        "{model}, batch {batch_size}{size}, {precision}, {mode}, {work}".format(
+            **summary, size=size
+        ),
         "; ".join(f"{name}: {value}" for name, value in summary["environment"].items()),
     ]
 
 
 def _table(summary: dict[str, Any]) -> str:
     lines = [*heading(summary), f"\n{'':18}{'stock':>12}{'fused':>12}"]
+    noun, nouns = ("loss", "losses") if summary["work"] == "train" else ("output", "outputs")
     for label, key, style in _LINES:
         values = (math.nan if summary[s][key] is None else summary[s][key] for s in _SIDES)
+        label = label.replace("loss", noun)
         lines.append(f"{label:18}" + "".join(f"{value:>12{style}}" for value in values))
-    speedup = pairing.Ratio(**summary["speedup"])
-    lines.append(f"\nSpeed-up: {speedup}, the median and quartiles of the paired ratios.")
-    lines.append("Both give the same loss." if summary["same_loss"] else "The losses differ.")
-    return "\n".join(lines)
+    lines += ["", pairing.Ratio(**summary["speedup"]).sentence()]
+    lines.append(f"Both give the same {noun}." if summary["same_loss"] else f"The {nouns} differ.")
+    return "\n".join(lines + (["", *shares.table(summary["shares"])] if summary["shares"] else []))

@@ -18,7 +18,8 @@ from typing import Any
 from keras_fastnorm import hardware
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.batch_size import memory
-from keras_fastnorm.cli import pairing
+from keras_fastnorm.timing import pairing, shares
+from keras_fastnorm.timing.shares import Shares
 
 # Otherwise the first process would take a whole GPU.
 _SHARE_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -35,6 +36,7 @@ class Contender:
     factory: str  # "module:function"
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
+    profiled: bool = False  # whether to ask where the time goes. The function then has a `model`.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Result:
     first_seconds: float
     seconds: list[float]
     peak_mb: float  # the GPU's where there is one, and else the process's
+    shares: Shares | None = None
 
 
 def race(
@@ -50,16 +53,20 @@ def race(
 ) -> dict[str, Result]:
     """Calls `tick` `rounds + 2` times for each contender."""
     with contextlib.ExitStack() as stack:
-        workers, firsts = {}, {}
-        for name, contender in contenders.items():
-            workers[name] = _Worker(name, contender, stack)
-            firsts[name] = workers[name].ask("first")
+        workers = {name: _Worker(name, each, stack) for name, each in contenders.items()}
+        for worker in workers.values():  # so that none still starts while another is timed
+            worker.ask("ready")
+        firsts = {}
+        for name, worker in workers.items():
+            firsts[name] = worker.ask("first")
             tick()
         times = pairing.alternate({n: w.time for n, w in workers.items()}, rounds, tick)
-        return {
-            name: Result(firsts[name][0], firsts[name][1], times[name], worker.ask("peak"))
-            for name, worker in workers.items()
-        }
+        results = {}
+        for name, worker in workers.items():
+            peak = worker.ask("peak")
+            parts = worker.ask("shares") if contenders[name].profiled else None
+            results[name] = Result(firsts[name][0], firsts[name][1], times[name], peak, parts)
+        return results
 
 
 class _Worker:
@@ -104,11 +111,15 @@ def serve() -> None:
     try:
         step = pkgutil.resolve_name(sys.argv[1])(**json.loads(sys.argv[2]))
         for request in map(str.strip, sys.stdin):
-            if request == "first":
+            if request == "ready":
+                answer("value", None)
+            elif request == "first":
                 start = time.perf_counter()
                 answer("value", [step(), time.perf_counter() - start])
             elif request == "time":
                 answer("value", pairing.timer(step)())
+            elif request == "shares":
+                answer("value", shares.measure(step.model, step))
             elif hardware.has_gpu():
                 answer("value", BACKEND.devices.peak_during(step))
             else:

@@ -8,6 +8,7 @@ from keras_fastnorm.cli import all_modes, bench, doctor
 from keras_fastnorm.cli.contenders import ContenderFailed
 from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload, default_mode
 from keras_fastnorm.ops import kernels
+from keras_fastnorm.timing.live import WORKS
 
 
 def positive(text: str) -> int:
@@ -25,6 +26,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = timing.add_argument
     add("--model", default="ResNet50", help="a keras.applications name, or a .keras file")
+    add(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or a .py file that defines the file's custom layers; may be repeated",
+    )
+    add("--work", choices=WORKS, default="train", help="the step to time")
     add("--batch_size", type=positive, default=16)
     add("--image_size", type=positive, help="default: the file's own, or else 224")
     add("--mode", choices=(*MODES, "all"), help="default: the one that Keras would choose")
@@ -41,9 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "doctor":
             return doctor.run()
         mode = options.mode or default_mode()
-        workload = Workload(
-            options.model, options.batch_size, options.image_size, mode, options.precision
-        )
+        sizes, more = (options.batch_size, options.image_size), (options.work, options.imports)
+        workload = Workload(options.model, *sizes, mode, options.precision, *more)
         return (all_modes if mode == "all" else bench).run(workload, options.rounds, options.json)
     except (ValueError, ContenderFailed) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -1,8 +1,8 @@
-"""One training step of a named or a saved model, on stock Keras or with the callback added."""
+"""One step of a named or a saved model, on stock Keras or with the callback added."""
 
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_fastnorm import hardware
 from keras_fastnorm.callbacks import FastNormCallback
+from keras_fastnorm.cli import model_files
 from keras_fastnorm.cli.contenders import Contender
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion.to_stock import to_stock
@@ -28,6 +29,8 @@ class Workload:
     image_size: int | None = None
     mode: str = "graph"
     precision: str = "float32"
+    work: str = "train"
+    imports: Sequence[str] = ()
 
     def checked(self) -> "Workload":
         """With the model's name as Keras spells it. Raises ValueError if there is no such model."""
@@ -58,18 +61,18 @@ def resolved(precision: str) -> str:
     return hardware.best_precision() if precision == "auto" else precision
 
 
-def make_step(fused: bool, **fields: Any) -> Callable[[], float]:
+def make_step(fused: bool, **fields: Any) -> "Step":
     workload = Workload(**fields)
     keras.utils.set_random_seed(0)
-    return training_step(load(workload, fused), workload, fused)
+    return Step(load(workload, fused), workload, fused)
 
 
 def load(workload: Workload, fused: bool) -> keras.Model:
     if not workload.model.endswith(".keras"):
-        shape = [workload.image_size, workload.image_size]
+        shape = [workload.image_size or 224] * 2
         shape.insert(0 if keras.config.image_data_format() == "channels_first" else 2, 3)
         return getattr(keras.applications, workload.model)(weights=None, input_shape=tuple(shape))
-    model = keras.saving.load_model(workload.model, compile=False)
+    model = model_files.load(workload.model, workload.imports)
     if graph_api.inner_graph(model) is None:
         raise ValueError("Expected a Functional or Sequential model, whose inputs are known.")
     if any(isinstance(x, FusedBatchNormalization) for x in keras_api.all_layers(model)):
@@ -86,28 +89,40 @@ def _reseed(model: keras.Model) -> None:
             generator.state.assign([sum(layer.name.encode()), 0])
 
 
-def training_step(
-    model: keras.Model, workload: Workload, fused: bool, optimizer: keras.Optimizer | None = None
-) -> Callable[[], float]:
-    """A step on one random batch, by default of SGD. The first includes the callback's work."""
-    x, y, loss = _task(model, workload)
-    # JAX has no graph but XLA's, and PyTorch none but torch.compile's.
-    jit = workload.mode == "xla" or (workload.mode, keras.backend.backend()) == ("graph", "jax")
-    optimizer = optimizer or keras.optimizers.SGD(1e-4, momentum=0.9)
-    model.compile(optimizer, loss, run_eagerly=workload.mode == "eager", jit_compile=jit)
-    # Both sides get one precision, which the callback's own "auto" would not promise.
-    precision, callbacks = resolved(workload.precision), []
-    if fused:
-        callbacks.append(FastNormCallback(precision))
-    elif precision != "float32":
-        callbacks.append(FastNormCallback(precision, False, convert=False, fuse_optimizer=False))
+class Step:
+    """A step on one random batch, by default of SGD. The first includes the callback's work.
 
-    def step() -> float:
-        if callbacks:
-            callbacks.pop().set_model(model)
-        return float(model.train_on_batch(x, y, return_dict=True)["loss"])
+    It gives the loss. In prediction the first gives the outputs' root mean square, and others 0.
+    """
 
-    return step
+    def __init__(
+        self,
+        model: keras.Model,
+        workload: Workload,
+        fused: bool,
+        optimizer: keras.Optimizer | None = None,
+    ) -> None:
+        self.model, self._trains, self._is_first = model, workload.work == "train", True
+        self._x, self._y, loss = _task(model, workload)
+        # JAX has no graph but XLA's, and PyTorch none but torch.compile's.
+        mode = workload.mode
+        jit = mode == "xla" or (mode, keras.backend.backend()) == ("graph", "jax")
+        optimizer = optimizer or keras.optimizers.SGD(1e-4, momentum=0.9)
+        model.compile(optimizer, loss, run_eagerly=mode == "eager", jit_compile=jit)
+        # Both sides get one precision, which the callback's own "auto" would not promise.
+        precision = resolved(workload.precision)
+        self._callback = FastNormCallback(precision) if fused else None
+        if not fused and precision != "float32":
+            self._callback = FastNormCallback(precision, False, convert=False, fuse_optimizer=False)
+
+    def __call__(self) -> float:
+        is_first, self._is_first = self._is_first, False
+        if is_first and self._callback:
+            self._callback.set_model(self.model)
+        if self._trains:
+            return float(self.model.train_on_batch(self._x, self._y, return_dict=True)["loss"])
+        outputs = keras.tree.flatten(self.model.predict_on_batch(self._x))
+        return sum(float(np.mean(np.float64(y) ** 2) ** 0.5) for y in outputs) if is_first else 0.0
 
 
 def _task(model: keras.Model, workload: Workload) -> tuple[Any, Any, str]:

@@ -17,6 +17,9 @@ HAS_RENORM = "renorm" in inspect.signature(keras.layers.BatchNormalization.__ini
 # Runs in each call of a layer, before `call`.
 BUILD_IF_NEEDED = "_maybe_build"
 
+# Gives the context that a layer's call runs in.
+NAME_SCOPE = "_open_name_scope"
+
 # Runs before a layer is quantized: (mode, compute_dtype).
 BEFORE_QUANTIZING = "_check_quantize_args"
 

@@ -6,7 +6,7 @@ replace methods on one instance, never on a class, so that it still saves as the
 
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -47,6 +47,17 @@ _SLOTS = {
 def optimizer_of(model: keras.Layer) -> keras.Optimizer | None:
     optimizer = getattr(model, "optimizer", None)
     return optimizer if isinstance(optimizer, keras.Optimizer) else None
+
+
+def held_by(layer: keras.Layer) -> Iterator[tuple[str, keras.Optimizer]]:
+    """Its attributes that are optimizers, and those in its lists and dicts."""
+    for name, value in vars(layer).items():
+        if isinstance(value, keras.Optimizer):
+            yield name, value
+        # TensorFlow lists all that a layer tracks under such names.
+        elif isinstance(value, Mapping | list | tuple) and not name.startswith("_self_"):
+            pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from ((f"{name}[{k!r}]", x) for k, x in pairs if isinstance(x, keras.Optimizer))
 
 
 def is_composite(optimizer: keras.Optimizer) -> bool:

@@ -63,6 +63,30 @@ def left_unbuilt(optimizer: keras.Optimizer) -> Iterator[None]:
         attributes.update(original)
 
 
+def take_steps(owner: Any) -> dict[str, Any]:
+    """Removes a model's traced steps, and returns them as entries of its `vars`."""
+    names = ("train_function", "test_function", "predict_function")
+    taken = {name: getattr(owner, name) for name in names if isinstance(owner, keras.Model)}
+    vars(owner).update(dict.fromkeys(taken))
+    return taken
+
+
+def train_step_as_in_fit(model: keras.Model) -> Callable[..., Any]:
+    """`train_on_batch` passes x, y and weights even where they are None, unlike `fit`."""
+    own, copies = model.train_step, {}
+
+    def train_step(*arguments: Any) -> Any:
+        *state, data = arguments
+        step = own
+        if hasattr(own, "_clone"):  # a `tf.function`, which would keep the first trace
+            if model.train_function not in copies:
+                copies[model.train_function] = own._clone(own.python_function)
+            step = copies[model.train_function]
+        return step(*state, keras.utils.pack_x_y_sample_weight(*data))
+
+    return train_step
+
+
 def global_seeds() -> keras.random.SeedGenerator | None:
     """What unseeded random ops draw from, if one has run yet."""
     return global_state.get_global_attribute(_GLOBAL_SEEDS)

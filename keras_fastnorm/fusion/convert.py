@@ -1,13 +1,13 @@
 """`convert` and `revert`."""
 
 import enum
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.changes import ledger, loss_scaling, shortcuts, traces, trust
-from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
+from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import calls, graphs, probe, roles
 from keras_fastnorm.ops import kernels
 
@@ -51,15 +51,18 @@ def revert(model: M) -> M:
     Weights and optimizer state stay as training left them.
     """
     check_model(model)
-    owners = []
-    for layer in keras_api.all_layers(model):
-        owners += [layer, graph_api.inner_graph(layer)]
-        if (optimizer := loss_scaling.stepping_optimizer(layer)) is not None:
-            owners += optimizer_api.family(optimizer)
-    changed = [ledger.undo(owner) for owner in owners if owner is not None]
+    changed = [ledger.undo(owner) for owner in owners_in(model)]
     if any(changed):
         traces.forget(model)
     return model
+
+
+def owners_in(model: keras.Layer) -> list[Any]:
+    """The layers, graphs and optimizers that we may change, each once."""
+    layers = keras_api.all_layers(model)
+    owners = [*layers, *map(graph_api.inner_graph, layers)]
+    owners += loss_scaling.optimizers_at_any_depth(model)
+    return list({id(owner): owner for owner in owners if owner is not None}.values())
 
 
 def check_model(model: object) -> None:

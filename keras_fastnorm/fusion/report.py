@@ -7,9 +7,9 @@ from keras.layers import BatchNormalization
 
 from keras_fastnorm import optimizers
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, precision, traces
+from keras_fastnorm.changes import ledger, loss_scaling, precision, traces
 from keras_fastnorm.changes.ledger import Choice
-from keras_fastnorm.compat import graph_api, keras_api, optimizer_api
+from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import patterns, plan, producers, roles, specs
 from keras_fastnorm.fusion.convert import Depth, check_model, trusted_depth, unseen_obstacle
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
@@ -37,6 +37,14 @@ def report(model: keras.Layer) -> Report:
         >>> print(report(convert(model)))
     """
     check_model(model)
+    notes = traces.notes(model) + precision.notes(model)
+    compiled = keras_api.steps_are_compiled(model)
+    for name, optimizer in loss_scaling.all_optimizers(model).items():
+        notes.append(f"{name}: {optimizer_route(optimizer, compiled)}")
+    return Report.of(findings_of(model), notes)
+
+
+def findings_of(model: keras.Layer) -> list[Finding]:
     layers = keras_api.layers_in_order(model)
     compiled = keras_api.steps_are_compiled(model)
     planned = _planned_blocks(layers)
@@ -53,16 +61,13 @@ def report(model: keras.Layer) -> Report:
         elif not isinstance(layer, keras.Model | keras.layers.InputLayer):
             listed = isinstance(layer, BatchNormalization) or SMALL_MAP in choice.route.reason
             findings.append(Finding(layer, choice, None, listed))
-    notes = traces.notes(model) + precision.notes(model)
-    if (optimizer := optimizer_api.optimizer_of(model)) is not None:
-        notes.append(f"optimizer: {describe_optimizer(optimizer, compiled)}")
-    return Report.of(findings, notes)
+    return findings
 
 
-def describe_optimizer(optimizer: keras.Optimizer, compiled: bool) -> str:
+def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:
     if not optimizers.is_fused(inner := getattr(optimizer, "inner_optimizer", optimizer)):
-        return str((ledger.last_choice(inner) or Choice(Route("stock"))).route)
-    return str(optimizers.route_of(optimizer, _training_context(True) if compiled else None))
+        return (ledger.last_choice(inner) or Choice(Route("stock"))).route
+    return optimizers.route_of(optimizer, _training_context(True) if compiled else None)
 
 
 def _training_context(compiled: bool, remark: str = "") -> Context:

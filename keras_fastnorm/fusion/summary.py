@@ -36,7 +36,11 @@ class Finding(NamedTuple):
         if operation is self.layer:
             why = f"it {why}"
         elif operation is not None:
-            why = f"the {_type(operation)} after it {why}" if by_type else f"{operation.name} {why}"
+            why = (
+                f"the {type_name(operation)} after it {why}"
+                if by_type
+                else f"{operation.name} {why}"
+            )
         return self.choice.route.noting(why).reason
 
     def row(self) -> Row:
@@ -50,7 +54,7 @@ class Table(list[Row]):
 
     def __repr__(self) -> str:
         rows = [(r.layer, r.route, " + ".join(r.fused_with) or "-", r.reason) for r in self]
-        return "\n".join(_aligned([Row._fields, *rows]))
+        return "\n".join(aligned([Row._fields, *rows]))
 
 
 class Report(list[Row]):
@@ -71,12 +75,12 @@ class Report(list[Row]):
         return "\n".join([*self._summary, *self.notes])
 
 
-def _type(operation: object) -> str:
+def type_name(operation: object) -> str:
     # Not `__name__`, which the fused layer shares with Keras' own.
     return type(operation).__qualname__.rpartition(".")[2]
 
 
-def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
@@ -90,19 +94,21 @@ def _summarize(findings: Sequence[Finding]) -> list[str]:
     lines = [f"keras_fastnorm runs {len(ours)} of {len(findings)} layers."]
     groups = collections.defaultdict(list)
     for finding in ours:
-        groups[_type(finding.layer), finding.choice.route.name].append(finding)
+        groups[type_name(finding.layer), finding.choice.route.name].append(finding)
     cells = [("layers", "type", "route", "fused with")]
     for (name, route), group in groups.items():
         parts = [" + ".join(f.choice.fused_with) for f in group if f.choice.fused_with]
-        parts += [f"the {_type(f.host)} that runs it" for f in group if f.host is not None]
+        parts += [f"the {type_name(f.host)} that runs it" for f in group if f.host is not None]
         cells.append((str(len(group)).rjust(6), name, route, _counted(parts, "{1} ({0})")))
-    lines += [line[:_WIDTH] for line in _aligned(cells)] if ours else []
+    lines += [line[:_WIDTH] for line in aligned(cells)] if ours else []
 
     # Those with weights come first: they take most of a step.
     for label, weighted in (("with weights", True), ("without weights", False)):
-        if names := _counted(_type(f.layer) for f in left if bool(f.layer.weights) == weighted):
+        if names := _counted(type_name(f.layer) for f in left if bool(f.layer.weights) == weighted):
             lines += _wrapped(f"Left to Keras, {label}: {names}", 3)
-    cases = collections.Counter((_type(f.layer), f.reason(True)) for f in left + ours if f.reason())
+    cases = collections.Counter(
+        (type_name(f.layer), f.reason(True)) for f in left + ours if f.reason()
+    )
     for (name, reason), count in list(cases.items())[:_MOST_REASONS]:
         lines += _wrapped(f"- {count} {name}: {reason}", 2)
     if len(cases) > _MOST_REASONS:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from keras.optimizers import LossScaleOptimizer
+from models import Gan
 from support import BACKEND, LOSS, assert_close, dtype_of, images, normal, residual_network
 
-from keras_fastnorm import FastNormCallback, convert, hardware, optimizers
+from keras_fastnorm import FastNormCallback, convert, hardware, optimizers, report, revert
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 X, Y = images()
@@ -64,6 +65,50 @@ def test_float32_gives_stocks_results_and_one_line(capsys):
     assert os.environ["TF_CUDNN_WORKSPACE_LIMIT_IN_MB"] == "7"
     (line,) = [x for x in capsys.readouterr().err.splitlines() if "keras_fastnorm" in x]
     assert f"optimizer {optimizers.route_of(model.optimizer).name}" in line
+    assert "convolutions 5" in line and "norms 5 native" in line
+    assert "persistent" not in line and "cuDNN" not in line
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only there does the mode exist")
+def test_the_line_names_the_persistent_mode_on_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    FastNormCallback(None).set_model(network())
+    assert "cuDNN's persistent mode on" in capsys.readouterr().err
+
+
+class GanWithACall(Gan):
+    def call(self, x):
+        return self.generator(x)
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="its train_step has another signature")
+@pytest.mark.parametrize(
+    ("make", "precision"), [(Gan, "auto"), (Gan, "mixed_bfloat16"), (GanWithACall, None)]
+)
+def test_all_of_a_gans_optimizers_are_fused_and_the_line_is_logged(make, precision, capsys):
+    model, stock = make(), make()
+    model.set_weights(stock.get_weights())
+    for each, callbacks in ((model, [FastNormCallback(precision)]), (stock, [])):
+        each.fit(X, batch_size=8, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+    # A bias before a norm gets rounding noise as its gradient, which Adam magnifies.
+    kernels = [[w for w in each.trainable_weights if w.name != "bias"] for each in (model, stock)]
+    assert_close(*kernels)
+    (line,) = [x for x in capsys.readouterr().err.splitlines() if "keras_fastnorm" in x]
+    assert "norms 2 native; optimizers native" in line
+    assert report(model).notes[-2:] == ("critic_rule: native", "rules[0]: native")
+    revert(model)
+    assert not any(map(optimizers.is_fused, (model.critic_rule, *model.rules)))
+
+
+def test_a_new_compile_undoes_only_the_optimizers_fusion():
+    model = network(False)
+    fit(model, FastNormCallback("mixed_bfloat16"))
+    model.compile("adam", LOSS)
+    seen = watch(model.get_layer("a1_conv"))
+    fit(model)
+    assert not optimizers.is_fused(model.optimizer)
+    assert {row.route for row in report(model)} == {"native"}
+    assert seen[-1] == "bfloat16"  # Keras first calls the model to build the new optimizer
 
 
 def test_options_turn_parts_off():

@@ -1,6 +1,9 @@
 """`python -m keras_fastnorm`."""
 
 import json
+import runpy
+import sys
+from unittest import mock
 
 import keras
 import pytest
@@ -8,10 +11,11 @@ from keras import layers
 from support import BACKEND, BEST_ROUTE, optimizer_route, residual_network, run_python
 
 from keras_fastnorm import FusedBatchNormalization, hardware
-from keras_fastnorm.cli import bench, pairing, self_test
+from keras_fastnorm.cli import bench, self_test
 from keras_fastnorm.cli.contenders import Result
 from keras_fastnorm.cli.main import main
 from keras_fastnorm.cli.workloads import Workload, make_step
+from keras_fastnorm.timing import pairing
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="concerns TensorFlow alone")
 
@@ -72,6 +76,9 @@ def test_bench_on_a_saved_model(tmp_path):
     summary = json.loads(run_python(script, "bench", *flags))
     assert summary["same_loss"] is True
     assert summary["speedup"]["low"] <= summary["speedup"]["median"] <= summary["speedup"]["high"]
+    assert {"Embedding", "FusedBatchNormalization"} <= {
+        r["type"] for r in summary["shares"]["rows"]
+    }
     for side in ("stock", "fused"):
         assert all(value > 0 for value in summary[side].values())
         assert summary[side]["images_per_second"] == pytest.approx(
@@ -84,6 +91,53 @@ def test_both_sides_do_the_same_work(tmp_path, mode):
     residual_network(fused=False, size=4).save(tmp_path / "m.keras")
     fields = {"model": str(tmp_path / "m.keras"), "batch_size": 2, "mode": mode}
     assert make_step(True, **fields)() == pytest.approx(make_step(False, **fields)(), 1e-5)
+
+
+CUSTOM = """
+import keras
+
+{decorator}
+class Doubling(keras.Layer):
+    def call(self, x):
+        return 2 * x
+
+def make():
+    stack = [keras.layers.BatchNormalization(), Doubling(), keras.layers.Dense(2)]
+    return keras.Sequential([keras.Input((4,)), *stack])
+"""
+
+
+@pytest.mark.parametrize("decorator", ["", "@keras.saving.register_keras_serializable('mine')"])
+@pytest.mark.parametrize("module", ["own_layers", "own_layers.py"])
+def test_a_custom_layer_needs_its_module(tmp_path, monkeypatch, decorator, module):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_layers.py").write_text(CUSTOM.format(decorator=decorator))
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        runpy.run_path("own_layers.py", run_name="__notebook__")["make"]().save("m.keras")
+    with pytest.raises(ValueError, match=r"^m.keras needs Doubling, .* --import=MODULE[^{]*$"):
+        make_step(True, model="m.keras")
+    with pytest.raises(ValueError, match="--import=nowhere failed: ModuleNotFoundError"):
+        make_step(True, model="m.keras", imports=["nowhere"])
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(keras.saving.get_custom_objects()):
+        fields = {"model": "m.keras", "imports": [module], "work": "predict"}
+        assert make_step(True, **fields)() == pytest.approx(make_step(False, **fields)(), 1e-5)
+    sys.modules.pop("own_layers", None)
+
+
+def test_the_flags_reach_both_sides(monkeypatch, capsys):
+    def race(entries, *_):
+        assert [(c.arguments["work"], c.arguments["imports"]) for c in entries.values()] == [
+            ("predict", ["a", "b.py"])
+        ] * 2
+        rows = [{"type": "[bold]Own", "route": "stock", "share": 1.0}]
+        return dict.fromkeys(entries, Result(1, 1, [1], 1, {"rows": rows, "left_to_stock": 1.0}))
+
+    monkeypatch.setattr(bench.contenders, "race", race)
+    assert main(["bench", "--work=predict", "--import=a", "--import", "b.py"]) == 0
+    printed = capsys.readouterr().out
+    assert "Both give the same output." in printed
+    assert printed.endswith(" 100%  [bold]Own  stock\nLeft to stock: 100%.\n")
 
 
 @pytest.mark.parametrize("loss", [1.01, float("nan")])

@@ -142,16 +142,18 @@ class _Counter(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def count_a_step():
+def count_a_step(fused=True):
     """Prints the host's work in a ResNet50 step, as it is on a GPU."""
     driver = Driver(90)
     norm_cpu.needs_care = lambda x: False
     trials.verdict = lambda *_: ""
     model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
-    model.compile(keras_fastnorm.FusedOptimizer("adam"), "sparse_categorical_crossentropy")
+    model.compile("adam", "sparse_categorical_crossentropy")
+    if fused:
+        keras_fastnorm.FusedOptimizer(keras_fastnorm.convert(model).optimizer)
     batch = torch.zeros(2, 32, 32, 3), torch.zeros(2)
     for _ in range(2):
-        keras_fastnorm.convert(model).train_on_batch(*batch)
+        model.train_on_batch(*batch)
     profile = cProfile.Profile()
     profile.runcall(model.train_on_batch, *batch)
     driver.launches.clear()

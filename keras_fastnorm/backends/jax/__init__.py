@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_fastnorm.backends.base import Backend
-from keras_fastnorm.backends.jax import binding, derivatives, devices, native, norm
+from keras_fastnorm.backends.jax import binding, derivatives, devices, native, norm, profiler
 from keras_fastnorm.native import library, tables
 from keras_fastnorm.ops import norm_reference
 from keras_fastnorm.ops.norm import NormKernel
@@ -23,4 +23,5 @@ BACKEND = Backend(
     context=devices.context,
     prunes=lambda: True,
     devices=devices.JaxDevices(),
+    profiler=profiler.JaxProfiler(),
 )

@@ -1,7 +1,7 @@
 """TensorFlow: our kernels on a CPU, and cuDNN's on a GPU."""
 
 from keras_fastnorm.backends.base import Backend
-from keras_fastnorm.backends.tensorflow import binding, compat, context, devices, tables
+from keras_fastnorm.backends.tensorflow import binding, compat, context, devices, profiler, tables
 
 BACKEND = Backend(
     norms=tables.NORMS,
@@ -15,4 +15,5 @@ BACKEND = Backend(
     is_taped=compat.is_taped,
     keeps_traces=True,
     devices=devices.TensorFlowDevices(),
+    profiler=profiler.TensorFlowProfiler(),
 )

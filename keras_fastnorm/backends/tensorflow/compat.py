@@ -90,7 +90,14 @@ unrecorded = record.stop_recording
 def record_gradient(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
 ) -> None:
-    record.record_operation("FastNormCustom", list(outputs), list(inputs), gradient)
+    scope = "" if tf.executing_eagerly() else tf.get_current_name_scope()
+
+    def named(*upstream: Any) -> Any:  # as TensorFlow's own are, for its profiler
+        with tf.name_scope(f"gradient_tape/{scope}/"):
+            return gradient(*upstream)
+
+    backward = named if scope else gradient
+    record.record_operation("FastNormCustom", list(outputs), list(inputs), backward)
 
 
 def is_taped(tensors: Sequence[tf.Tensor | None]) -> bool:

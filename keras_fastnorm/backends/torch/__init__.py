@@ -18,6 +18,7 @@ from keras_fastnorm.backends.torch import (
     norm,
     norm_fused,
     norm_trial,
+    profiler,
     sample_norm_trial,
     trials,
     update,
@@ -110,4 +111,5 @@ BACKEND = Backend(
     compiler="torch.compile",
     eager=Eager(context.situation, context.signature, moving.Backlog, compat.clear_gradients),
     devices=devices.TorchDevices(),
+    profiler=profiler.PROFILER,
 )

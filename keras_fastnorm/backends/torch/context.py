@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from keras_fastnorm.backends.torch import compat, launch
+from keras_fastnorm.backends.torch import compat, launch, profiler
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.producer import Producer
@@ -57,7 +57,8 @@ def is_capturing() -> bool:
 def situation() -> Hashable:
     if compat.is_under_dynamo() or torch.jit.is_tracing():
         return None
-    if compat.is_transformed() or compat.is_autocasting():
+    # A replayed block opens no scope, so the profiler couldn't name its layer.
+    if compat.is_transformed() or compat.is_autocasting() or profiler.PROFILER.is_on:
         return None
     deterministic = torch.are_deterministic_algorithms_enabled()
     return (

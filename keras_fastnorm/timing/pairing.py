@@ -1,9 +1,14 @@
 """Compares timings on a noisy machine: contenders take turns, and each round gives a ratio."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from rich import markup
+from rich.console import Console
+from rich.progress import Progress
 
 Timer = Callable[[], float]  # runs some work, and gives the seconds that one step took
 
@@ -17,6 +22,19 @@ class Ratio(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
+
+    def sentence(self) -> str:
+        return f"Speed-up: {self}, the median and quartiles of the paired ratios."
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], object]]:
+    """A bar, in a terminal or a notebook. Yields the function that advances it."""
+    # It is drawn between timings, and not by a thread during them.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(markup.escape(title), total=total)
+        bar.refresh()
+        yield lambda: bar.update(task, advance=1, refresh=True)
 
 
 def ratio(slower: Sequence[float], faster: Sequence[float]) -> Ratio:

@@ -1,4 +1,4 @@
-"""Training steps that leave no trace in the model."""
+"""Steps that leave no trace in the model."""
 
 import contextlib
 import logging
@@ -16,17 +16,42 @@ from keras_fastnorm.changes import loss_scaling
 from keras_fastnorm.compat import keras_api, trainer_api
 
 
+def leaves(samples: Any) -> list[np.ndarray]:
+    return [array for array in keras.tree.flatten(samples) if array is not None]
+
+
+def as_arrays(x: Any, y: Any) -> Any:
+    def convert(value: Any) -> np.ndarray | None:
+        if value is None:
+            return None
+        if not hasattr(value, "__array__") or not getattr(value, "shape", ()):
+            raise TypeError(
+                "Expected `x` and `y` to be arrays with one row per sample, or lists or dicts of "
+                f"such arrays. Received: {type(value).__name__}"
+            )
+        tensor = keras.ops.is_tensor(value)
+        array = keras.ops.convert_to_numpy(value) if tensor else np.asarray(value)
+        # As `fit` does.
+        return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
+
+    samples = keras.tree.map_structure(convert, (x, y))
+    counts = [len(array) for array in leaves(samples)]
+    if not leaves(samples[0]) or len(set(counts)) != 1 or not counts[0]:
+        raise ValueError(
+            "Expected at least one sample in `x`, and as many in each array of `x` and `y`. "
+            f"Received: arrays of {counts} samples"
+        )
+    return samples
+
+
 @contextlib.contextmanager
 def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
     """Builds what a step on `batch` needs, and undoes the steps taken inside the block.
 
-    Yields a function that restores the variables early, for after a step that failed halfway.
+    With no batch, nothing is built. Yields a function that restores the variables early, for after
+    a step that failed halfway.
     """
-    optimizers = _optimizers_in(model)
-    if (scaler := loss_scaling.stepping_optimizer(model)) is not loss_scaling.users_optimizer(
-        model
-    ):
-        optimizers.append(scaler)
+    optimizers = loss_scaling.optimizers_at_any_depth(model)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, model, "train_function", model.train_function)
         model.train_function = None
@@ -37,7 +62,8 @@ def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
             for optimizer in optimizers:
                 if not optimizer.built:
                     stack.enter_context(trainer_api.left_unbuilt(optimizer))
-        _build(model, batch)
+        if batch is not None:
+            _build(model, batch)
         stack.enter_context(_same_random_state())
         yield stack.enter_context(_same_variables(model, optimizers))
 
@@ -45,16 +71,6 @@ def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
 def _is_news(record: logging.LogRecord) -> bool:
     """Trials are traced anew on purpose, so TensorFlow's advice against it would mislead."""
     return "triggered tf.function retracing" not in str(record.msg)
-
-
-def _optimizers_in(owner: Any) -> list[keras.Optimizer]:
-    """Also those of a custom `train_step`, and those inside another optimizer."""
-    found = {}
-    for value in vars(owner).values():
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(item, keras.Optimizer):
-                found.update({id(part): part for part in (item, *_optimizers_in(item))})
-    return list(found.values())
 
 
 def _build(model: keras.Model, batch: Any) -> None:

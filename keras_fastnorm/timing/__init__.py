@@ -1,0 +1,1 @@
+"""Stock against fused: paired timings, and where a step's time goes."""

@@ -1,0 +1,69 @@
+"""One live model as stock Keras runs it and as we do, by turns.
+
+A copy would need a config for each custom layer, and twice the memory. All that we change lies in
+the objects' `vars`, so a side is a set of such entries.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+
+from keras_fastnorm import layers
+from keras_fastnorm.changes import ledger, loss_scaling, traces
+from keras_fastnorm.changes.optimizer import fuse
+from keras_fastnorm.compat import keras_api, trainer_api
+from keras_fastnorm.fusion.convert import convert, owners_in
+
+T = TypeVar("T")
+_Entries = list[dict[str, Any]]
+
+
+class Side:
+    """Between its turns, the model holds nothing of it."""
+
+    def __init__(self, owners: list[Any]) -> None:
+        self._owners = owners
+        self._entries: _Entries = [{} for _ in owners]
+
+    def take(self) -> None:
+        self._entries = [ledger.take(x) | trainer_api.take_steps(x) for x in self._owners]
+
+    def put(self) -> None:
+        for owner, entries in zip(self._owners, self._entries, strict=True):
+            vars(owner).update(entries)
+
+    def run(self, work: Callable[[], T]) -> T:
+        self.put()
+        try:
+            return work()
+        finally:
+            self.take()
+
+
+@contextlib.contextmanager
+def of(model: keras.Model) -> Iterator[dict[str, Side]]:
+    """Sets aside what the model has of ours, and its traces."""
+    owners = owners_in(model)
+    users, stock, fused = (Side(owners) for _ in range(3))
+    with loss_scaling.without_ours(model):
+        users.take()
+        try:
+            stock.run(lambda: _make_stock(model))
+            fused.run(lambda: _make_fused(model))
+            with traces.unshared(model):
+                yield {"stock": stock, "fused": fused}
+        finally:
+            users.put()
+
+
+def _make_stock(model: keras.Model) -> None:
+    for layer in keras_api.all_layers(model):
+        layers.unfuse(layer)
+
+
+def _make_fused(model: keras.Model) -> None:
+    convert(model)
+    for optimizer in loss_scaling.all_optimizers(model).values():
+        fuse(optimizer, lasting=False)
