@@ -6,9 +6,12 @@ The folder holds one subfolder of images per class. The saved model takes RGB va
 255, after its family's `preprocess_input`, and loads without this package.
 """
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it on import
 
 import keras
 import tensorflow as tf
@@ -41,8 +44,8 @@ flags.register_validator(
 )
 
 
-def load_images() -> tuple[list[tf.data.Dataset], int]:
-    """The training and validation sets, and the number of classes."""
+def load_images() -> tuple[list[tf.data.Dataset], list[str]]:
+    """The training and validation sets, and the classes' names."""
     parts = keras.utils.image_dataset_from_directory(
         FLAGS.data_dir,
         image_size=(FLAGS.image_size, FLAGS.image_size),
@@ -50,9 +53,10 @@ def load_images() -> tuple[list[tf.data.Dataset], int]:
         validation_split=0.2,
         subset="both",
         seed=0,
+        follow_links=True,
     )
     preprocess = _FAMILIES[FLAGS.model].preprocess_input
-    return [part.map(lambda x, y: (preprocess(x), y)) for part in parts], len(parts[0].class_names)
+    return [part.map(lambda x, y: (preprocess(x), y)) for part in parts], parts[0].class_names
 
 
 def build_model(classes: int) -> keras.Model:
@@ -72,17 +76,25 @@ def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Expected only flags. Received: {argv[1]}")
     try:
-        (train, validation), classes = load_images()
-        model = build_model(classes)
+        (train, validation), names = load_images()
+        model = build_model(len(names))
     except Exception as error:  # Keras raises a bare Exception when a download fails
         sys.exit(f"Error: {' '.join(str(error).split())}")
     model.compile(keras.optimizers.AdamW(1e-4), "sparse_categorical_crossentropy", metrics=["acc"])
 
     callbacks = [fastnorm.FastNormCallback()]  # the one line
-    model.fit(train, validation_data=validation, epochs=FLAGS.epochs, callbacks=callbacks)
+    history = model.fit(
+        train,
+        validation_data=validation,
+        epochs=FLAGS.epochs,
+        callbacks=callbacks,
+        shuffle=False,  # the data set does that itself
+    ).history
 
     print(fastnorm.report(model))
     model.save(FLAGS.output)
+    print(f"The outputs are, in order: {names}")
+    print(f"Validation accuracy: {history['val_acc'][-1]:.3f}. Saved {FLAGS.output}")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from resnet50.run import Run
+    from resnet50.supervisor import Scores
 
 
-def train(run: Run) -> tuple[float, float] | None:
+def train(run: Run) -> Callable[[], Scores]:
     # Imported late: cli.main checks the flags and sets TensorFlow's environment first.
     import keras
     import tensorflow as tf
+    from resnet50.supervisor import Scores
 
     # The run called keras_fastnorm.setup() before it built the model. That set the precision and
     # cuDNN's persistent mode, which is on by default and affects only GPUs.
@@ -30,13 +32,14 @@ def train(run: Run) -> tuple[float, float] | None:
         fastnorm.convert(model)  # its norms are fused already; this speeds up its convolutions
     strategy, variables = run.strategy, model.trainable_variables
 
-    def hits(labels: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
+    def scores(labels: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
+        """Each image's cross-entropy, top-1 and top-5."""
         top1 = keras.metrics.sparse_categorical_accuracy(labels, probabilities)
         top5 = keras.metrics.sparse_top_k_categorical_accuracy(labels, probabilities, 5)
-        return tf.stack([top1, top5])
+        return tf.stack([run.cross_entropy(labels, probabilities), top1, top5])
 
     def train_step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """This replica's share of the batch's loss, top-1 and top-5."""
+        """This replica's share of the batch's loss and scores."""
         with tf.GradientTape() as tape:
             probabilities = model(images, training=True)
             loss = tf.reduce_mean(run.cross_entropy(labels, probabilities))
@@ -44,13 +47,13 @@ def train(run: Run) -> tuple[float, float] | None:
             # The optimizer sums the replicas' gradients.
             scaled_loss = optimizer.scale_loss(loss / strategy.num_replicas_in_sync)
         optimizer.apply(tape.gradient(scaled_loss, variables), variables)
-        means = tf.concat([[loss], tf.reduce_mean(hits(labels, probabilities), 1)], 0)
+        means = tf.concat([[loss], tf.reduce_mean(scores(labels, probabilities), 1)], 0)
         return means / strategy.num_replicas_in_sync
 
     def test_step(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-        """This replica's counts of images, top-1 hits and top-5 hits."""
-        right = hits(labels, model(images, training=False))
-        return tf.reduce_sum(tf.concat([[weights], right * weights], 0), 1)
+        """This replica's count of images, and its sums of their scores."""
+        own = scores(labels, model(images, training=False))
+        return tf.reduce_sum(tf.concat([[weights], own * weights], 0), 1)
 
     def graph(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         return function if options.run_eagerly else tf.function(function, autograph=False)
@@ -60,7 +63,7 @@ def train(run: Run) -> tuple[float, float] | None:
             step = tf.function(step, jit_compile=True, autograph=False)
         return graph(lambda data: strategy.reduce("SUM", strategy.run(step, next(data)), axis=None))
 
-    train_once = on_all_replicas(train_step)
+    train_once, test_once = on_all_replicas(train_step), on_all_replicas(test_step)
 
     @graph
     def train_loop(data: Iterator, steps: tf.Tensor) -> tf.Tensor:
@@ -69,21 +72,21 @@ def train(run: Run) -> tuple[float, float] | None:
         _, totals = tf.while_loop(
             lambda done, _: done < steps,
             lambda done, totals: (done + 1, totals + train_once(data)),
-            (0, tf.zeros(3)),
+            (0, tf.zeros(4)),
             parallel_iterations=1,
         )
         return totals / tf.cast(steps, tf.float32)
 
-    with supervisor.watching():
+    def evaluate() -> Scores:
+        data = iter(run.validation_batches())
+        images, *sums = tf.add_n([test_once(data) for _ in range(run.data.validation_steps)])
+        return Scores(*(float(total / images) for total in sums))
+
+    with supervisor.watching(evaluate):
         batches = iter(run.train_batches())
         while steps := supervisor.next_loop:
             supervisor.after_loop(*train_loop(batches, tf.constant(steps)).numpy().tolist())
-
-    if options.skip_eval:
-        return None
-    test_once, batches = on_all_replicas(test_step), iter(run.validation_batches())
-    images, top1, top5 = tf.add_n([test_once(batches) for _ in range(run.data.validation_steps)])
-    return float(top1 / images), float(top5 / images)
+    return evaluate
 
 
 if __name__ == "__main__":

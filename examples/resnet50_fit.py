@@ -11,19 +11,29 @@ from typing import TYPE_CHECKING
 from resnet50 import cli
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from resnet50.run import Run
+    from resnet50.supervisor import Scores
 
 
-def train(run: Run) -> tuple[float, float] | None:
+def train(run: Run) -> Callable[[], Scores]:
     # Imported late: cli.main checks the flags and sets TensorFlow's environment first.
     import keras
+    from resnet50.progress import FIGURES
+    from resnet50.supervisor import Scores
 
     model, optimizer, options, supervisor = run.model, run.optimizer, run.options, run.supervisor
 
     def after_loop(_: int, logs: dict[str, float]) -> None:
-        supervisor.after_loop(float(logs["loss"]), float(logs["top1"]), float(logs["top5"]))
+        supervisor.after_loop(*(float(logs[name]) for name in FIGURES))
         # Otherwise Keras would report means since the start of the run.
         model.reset_metrics()
+
+    def evaluate() -> Scores:
+        steps = run.data.validation_steps
+        logs = model.evaluate(run.validation_batches(), steps=steps, verbose=0, return_dict=True)
+        return Scores(*(float(logs[name]) for name in Scores._fields))
 
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_loop)]
     if options.fastnorm:
@@ -40,6 +50,7 @@ def train(run: Run) -> tuple[float, float] | None:
             optimizer,
             loss=run.cross_entropy,
             weighted_metrics=[
+                keras.metrics.MeanMetricWrapper(run.cross_entropy, name="cross_entropy"),
                 keras.metrics.SparseCategoricalAccuracy(name="top1"),
                 keras.metrics.SparseTopKCategoricalAccuracy(5, name="top5"),
             ],
@@ -50,7 +61,7 @@ def train(run: Run) -> tuple[float, float] | None:
     if options.steps_per_loop > 1:
         model.loop_steps(lambda: supervisor.next_loop)
     if loops := math.ceil((run.total_steps - run.first_step) / options.steps_per_loop):
-        with supervisor.watching():
+        with supervisor.watching(evaluate):
             # The batches never end, so the whole run is one Keras epoch.
             model.fit(
                 run.train_batches(),
@@ -59,13 +70,7 @@ def train(run: Run) -> tuple[float, float] | None:
                 shuffle=False,
                 verbose=0,
             )
-
-    if options.skip_eval:
-        return None
-    logs = model.evaluate(
-        run.validation_batches(), steps=run.data.validation_steps, verbose=0, return_dict=True
-    )
-    return float(logs["top1"]), float(logs["top5"])
+    return evaluate
 
 
 if __name__ == "__main__":

@@ -30,8 +30,11 @@ def search(
     # A spare model, outside the strategy: the search runs on a single device.
     model = TrainingModel(build_network(), options)
     optimizer = recipe.build_optimizer(1, 1, loss_scale, options.optimizer)
+    if options.fastnorm:  # As both trainers do.
+        fastnorm.convert(model)
+        fastnorm.FusedOptimizer(optimizer)
     model.compile(
-        fastnorm.FusedOptimizer(optimizer) if options.fastnorm else optimizer,
+        optimizer,
         loss=recipe.cross_entropy(options.label_smoothing),
         jit_compile=options.enable_xla,
         run_eagerly=options.run_eagerly,

@@ -1,6 +1,11 @@
-"""Checkpoints. Each is one .npz file, so that one rename makes it appear whole."""
+"""Checkpoints. Each is one .npz file, so that one rename makes it appear whole.
+
+Format 1 has no `format` field, no history and no loss without L2. There a 3x3 convolution with a
+single output pixel has its kernel, and the optimizer's state for it, as a matrix.
+"""
 
 import json
+import math
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -14,6 +19,7 @@ from resnet50 import folder
 from resnet50.messages import RunError, warn
 
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Checkpoint:
     step: int
     configuration: dict[str, Any]
     progress: dict[str, Any]
+    format: int = 1
 
     def check_configuration(self, configuration: Mapping[str, Any]) -> None:
         differences = [
@@ -37,10 +44,16 @@ class Checkpoint:
 
     def restore(self, variables: Sequence[Any]) -> None:
         with np.load(self.path) as stored:
-            if json.loads(stored["shapes"].item()) != _shapes(variables):
+            shapes = json.loads(stored["shapes"].item())
+            if len(shapes) != len(variables) or not all(map(self._fits, shapes, variables)):
                 raise RunError(f"{self.path} does not fit this model and optimizer")
             for index, variable in enumerate(variables):
-                variable.assign(stored[f"arr_{index}"])
+                variable.assign(stored[f"arr_{index}"].reshape(variable.shape))
+
+    def _fits(self, stored: list[int], variable: Any) -> bool:
+        shape = list(variable.shape)
+        flat = self.format == 1 and len(shape) == 4 and stored == [math.prod(shape[:3]), shape[3]]
+        return flat or stored == shape
 
 
 def latest(model_dir: Path) -> Checkpoint | None:
@@ -48,17 +61,29 @@ def latest(model_dir: Path) -> Checkpoint | None:
     paths = _by_step(model_dir)
     for step in sorted(paths, reverse=True):
         try:
-            with zipfile.ZipFile(paths[step]) as archive:
-                if member := archive.testzip():
-                    raise ValueError(f"{member} fails its checksum")
-            with np.load(paths[step]) as stored:
-                return Checkpoint(paths[step], step, **json.loads(stored["record"].item()))
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as fault:
+            record = _checked_record(paths[step])
+        except Exception as fault:  # A damaged archive can raise nearly anything.
             problem = f"cannot read {paths[step]}: {fault}"
             if step == min(paths):
                 raise RunError(f"{problem}; restore it or choose another --model_dir") from fault
             warn(f"{problem}; trying the checkpoint before it")
+            continue
+        if record.get("format", 1) > _FORMAT:
+            raise RunError(f"{paths[step]} was written by a later release; resume it with that")
+        return Checkpoint(paths[step], step, **record)
     return None
+
+
+def _checked_record(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        if member := archive.testzip():
+            raise ValueError(f"{member} fails its checksum")
+    with np.load(path) as stored:
+        # No checksum covers the archive's directory.
+        count = len(json.loads(stored["shapes"].item()))
+        if missing := {f"arr_{index}" for index in range(count)} - set(stored.files):
+            raise ValueError(f"{min(missing)} is missing")
+        return dict(json.loads(stored["record"].item()))
 
 
 def save(
@@ -69,7 +94,7 @@ def save(
     progress: Mapping[str, Any],
 ) -> None:
     """Writes a checkpoint, then deletes the earlier ones but the last."""
-    record = json.dumps({"configuration": configuration, "progress": progress})
+    record = json.dumps({"format": _FORMAT, "configuration": configuration, "progress": progress})
     with folder.replacing(model_dir / f"checkpoint-{step}.npz") as draft:
         # NumPy reads the variables one at a time, so there is no second copy of them all.
         np.savez(draft, *variables, shapes=json.dumps(_shapes(variables)), record=record)

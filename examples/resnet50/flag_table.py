@@ -12,7 +12,7 @@ flags.DEFINE_bool("use_synthetic_data", False, "Train on synthetic data even wit
 flags.DEFINE_string(
     "model_dir",
     None,
-    "Holds the checkpoints, model.keras and summary.json; the same command resumes from it. "
+    "Holds the checkpoints, the model and the results; the same command resumes from it. "
     "Default: a new temporary folder.",
 )
 flags.DEFINE_integer("checkpoint_steps", 1000, "Steps between checkpoints.", lower_bound=1)
@@ -92,6 +92,12 @@ flags.DEFINE_bool("sync_batchnorm", False, "Normalize by the statistics of all r
 flags.DEFINE_integer("log_steps", 25, "Steps between log lines.", lower_bound=1)
 flags.DEFINE_bool("enable_tensorboard", False, "Write the logged figures for TensorBoard.")
 flags.DEFINE_string("profile_steps", None, "Profile the steps FIRST,LAST, counted from 1.")
-flags.DEFINE_bool("skip_eval", False, "Do not evaluate after training.")
+flags.DEFINE_integer(
+    "eval_steps",
+    None,
+    "Steps between evaluations. Default: a tenth of the run, or more where that would be slow.",
+    lower_bound=1,
+)
+flags.DEFINE_bool("skip_eval", False, "Do not evaluate.")
 flags.DEFINE_float("min_top1", None, "Fail if the validation top-1, from 0 to 1, is lower.")
 flags.DEFINE_float("min_images_per_second", None, "Fail if training is slower.")

@@ -72,22 +72,18 @@ def build_resnet50(
 def _bottleneck(x: KerasTensor, width: int, stride: int, name: str, style: _Style) -> KerasTensor:
     # A strided shortcut reads one pixel in four. If blocks that shrink a small map began as their
     # shortcuts, the classifier would begin by seeing only the image's top left corner.
-    zero_scale = style.zero_last_scale and (stride == 1 or _side(x) > _SMALL_MAP)
+    # Axis 2 is a side of the map in both layouts.
+    zero_scale = style.zero_last_scale and (stride == 1 or x.shape[2] > _SMALL_MAP)
     shortcut = x
     if x.shape[style.channel_axis] != 4 * width:
         shortcut = _conv(x, 4 * width, 1, stride, f"{name}_shortcut_conv", style.data_format)
         shortcut = _norm(shortcut, f"{name}_shortcut_norm", style, relu=False)
     x = _conv(x, width, 1, 1, f"{name}_conv1", style.data_format)
     x = _norm(x, f"{name}_norm1", style)
-    x = conv3x3(x, width, stride, f"{name}_conv2", style.data_format)
+    x = _conv(x, width, 3, stride, f"{name}_conv2", style.data_format)
     x = _norm(x, f"{name}_norm2", style)
     x = _conv(x, 4 * width, 1, 1, f"{name}_conv3", style.data_format)
     return _norm(x, f"{name}_norm3", style, residual=shortcut, zero_scale=zero_scale)
-
-
-def _side(x: KerasTensor) -> int:
-    """Of a square map. Axis 2 is spatial in both layouts."""
-    return x.shape[2]
 
 
 def _norm(
@@ -120,47 +116,13 @@ def _norm(
     return layers.ReLU(name=f"{name}_relu")(x) if relu else x
 
 
-def conv3x3(x: KerasTensor, filters: int, stride: int, name: str, data_format: str) -> KerasTensor:
-    """A 3x3 `same` convolution of a square map, in a form whose gradient is fast at any size.
-
-    On a map smaller than the kernel, TensorFlow's CPU gradient of a `same` convolution takes tens
-    of times longer than the equivalent forms below. They have the same weights and results.
-    """
-    size = _side(x)
-    if size >= 3:
-        return _conv(x, filters, 3, stride, name, data_format)
-
-    out_size = -(-size // stride)
-    border = (out_size - 1) * stride + 3 - size
-    sides = (border // 2, border - border // 2)
-    x = layers.ZeroPadding2D((sides, sides), data_format, name=f"{name}_pad")(x)
-    if out_size > 1:
-        return _conv(x, filters, 3, stride, name, data_format, padding="valid")
-
-    # A single window is a matrix product, which is faster again.
-    x = layers.Flatten(data_format, name=f"{name}_flatten")(x)
-    x = layers.Dense(filters, name=name, **_kernel_settings())(x)
-    shape = (1, 1, filters) if data_format == "channels_last" else (filters, 1, 1)
-    return layers.Reshape(shape, name=f"{name}_reshape")(x)
-
-
 def _conv(
-    x: KerasTensor,
-    filters: int,
-    size: int,
-    stride: int,
-    name: str,
-    data_format: str,
-    padding: str = "same",
+    x: KerasTensor, filters: int, size: int, stride: int, name: str, data_format: str
 ) -> KerasTensor:
     return layers.Conv2D(
-        filters, size, stride, padding, data_format, name=name, **_kernel_settings()
+        *(filters, size, stride, "same", data_format),
+        use_bias=False,
+        kernel_initializer="he_normal",
+        kernel_regularizer=keras.regularizers.L2(L2),
+        name=name,
     )(x)
-
-
-def _kernel_settings() -> dict[str, Any]:
-    return {
-        "use_bias": False,
-        "kernel_initializer": "he_normal",
-        "kernel_regularizer": keras.regularizers.L2(L2),
-    }

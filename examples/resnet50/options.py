@@ -47,6 +47,7 @@ class Options:
     log_steps: int
     enable_tensorboard: bool
     profile_steps: range | None
+    eval_steps: int | None
     skip_eval: bool
     min_top1: float | None
     min_images_per_second: float | None
@@ -82,6 +83,7 @@ def from_flags(given: flags.FlagValues) -> Options:
         log_steps=given.log_steps,
         enable_tensorboard=given.enable_tensorboard,
         profile_steps=_profile_steps(given.profile_steps),
+        eval_steps=given.eval_steps,
         skip_eval=given.skip_eval,
         min_top1=given.min_top1,
         min_images_per_second=given.min_images_per_second,
@@ -114,6 +116,8 @@ def _check_combinations(options: Options) -> None:
         raise RunError(f"--num_gpus={options.num_gpus} needs --distribution_strategy=mirrored")
     if options.min_top1 is not None and options.skip_eval:
         raise RunError("--min_top1 and --skip_eval exclude each other")
+    if options.eval_steps is not None and options.skip_eval:
+        raise RunError("--eval_steps and --skip_eval exclude each other")
     if options.memory_limit_mb is not None and options.batch_size is not None:
         raise RunError("--memory_limit_mb needs --batch_size=auto")
     if options.single_l2_loss_op and options.optimizer == "adamw":

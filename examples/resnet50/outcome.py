@@ -1,47 +1,42 @@
-"""Takes a run through its trainer to the saved model, summary.json and the verdict."""
+"""Takes a run through its trainer to the saved model, the results and the verdict."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from resnet50 import export, summary
+from keras_fastnorm.batch_size import memory
+from resnet50 import export, history, summary
 from resnet50.messages import RunError, Stopped, warn
 from resnet50.progress import NonFiniteLossError
 from resnet50.run import Run
+from resnet50.supervisor import Scores
 
-
-class Accuracy(NamedTuple):
-    top1: float
-    top5: float
-
-
-# Trains the run's model, and returns its validation top-1 and top-5 unless evaluation is skipped.
-Trainer = Callable[[Run], tuple[float, float] | None]
+# Trains the run's model, and returns the function that evaluates it.
+Trainer = Callable[[Run], Callable[[], Scores]]
 
 
 def execute(run: Run, train: Trainer) -> None:
-    """Calls the trainer and writes summary.json, also for a run that diverged or was stopped."""
+    """Calls the trainer and writes the results, also for a run that diverged or was stopped."""
     try:
-        result = train(run)
+        evaluate = train(run)
     except NonFiniteLossError:
-        _write_summary(run, "non-finite loss", None)
+        _write_results(run, "non-finite loss", None)
         raise
     except Stopped:
-        _write_summary(run, "interrupted", None)
+        _write_results(run, "interrupted", None)
         raise
 
-    accuracy = Accuracy(*result) if result else None
+    accuracy = None if run.options.skip_eval else evaluate()
     if accuracy:
-        print(f"Validation top-1: {accuracy.top1:.4f}, top-5: {accuracy.top5:.4f}")
-        run.supervisor.board.write("validation", run.total_steps, accuracy._asdict())
+        print(f"Validation {accuracy}")
+        run.supervisor.note_scores(accuracy)
     if run.cluster.is_chief:
         print(f"Wrote {export.write(run.model_dir, run.network, fastnorm=run.options.fastnorm)}")
     shortfalls = _shortfalls(run, accuracy)
-    _write_summary(run, "below minimum" if shortfalls else "completed", accuracy)
+    _write_results(run, "below minimum" if shortfalls else "completed", accuracy)
     if shortfalls:
         raise RunError("; ".join(shortfalls))
 
 
-def _shortfalls(run: Run, accuracy: Accuracy | None) -> list[str]:
+def _shortfalls(run: Run, accuracy: Scores | None) -> list[str]:
     # Each worker has its own clock. All go by the chief's, so that they exit alike.
     own_speed = run.supervisor.progress.images_per_second or 0.0
     speed = float(run.cluster.sum([own_speed * run.cluster.is_chief])[0])
@@ -55,8 +50,9 @@ def _shortfalls(run: Run, accuracy: Accuracy | None) -> list[str]:
     return found
 
 
-def _write_summary(run: Run, status: str, accuracy: Accuracy | None) -> None:
+def _write_results(run: Run, status: str, accuracy: Scores | None) -> None:
     options, progress, cluster = run.options, run.supervisor.progress, run.cluster
+    validation = run.source.validation
     skipped = int((cluster.sum(run.data.unreadable()) > 0).sum())
     if cluster.is_chief:
         if skipped:
@@ -66,12 +62,16 @@ def _write_summary(run: Run, status: str, accuracy: Accuracy | None) -> None:
             "steps": progress.steps,
             "resumed_from_step": run.first_step,
             "loss": progress.loss,
+            "cross_entropy": progress.figures()["cross_entropy"],
+            "validation_cross_entropy": accuracy.cross_entropy if accuracy else None,
             "top1": accuracy.top1 if accuracy else None,
             "top5": accuracy.top5 if accuracy else None,
             "images_per_second": progress.images_per_second,
             "warmup_steps": progress.warmup_steps,
-            "peak_memory_mb": summary.peak_memory_mb(),
+            "peak_memory_mb": memory.peak_mb(),
             "skipped_images": skipped,
+            "skipped_files": run.source.skipped_files,
+            "validation_data": validation.origin if validation else None,
             **run.configuration,
             "device": cluster.device,
             "distribution_strategy": options.distribution_strategy,
@@ -81,7 +81,11 @@ def _write_summary(run: Run, status: str, accuracy: Accuracy | None) -> None:
             "single_l2_loss_op": options.single_l2_loss_op,
             "enable_xla": options.enable_xla,
             "run_eagerly": options.run_eagerly,
+            "class_names": run.source.class_names,
         }
-        print(f"Wrote {summary.write(run.model_dir, fields)}", flush=True)
+        per_step = run.batch_size / len(run.source.train.labels)
+        rows = [{"step": n, "epoch": n * per_step, **row} for n, row in progress.history.items()]
+        for path in (summary.write(run.model_dir, fields), *history.write(run.model_dir, rows)):
+            print(f"Wrote {path}", flush=True)
     # A worker that left now could take the chief down in mid-write.
     cluster.wait()

@@ -1,10 +1,11 @@
 """The progress bar, the log lines, and the figures behind them."""
 
+import contextlib
 import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +16,9 @@ from resnet50.messages import RunError
 
 # The first loop traces the graph; the second still fills oneDNN's and the allocator's caches.
 _WARMUP_LOOPS = 2
+# The loss is the cross-entropy plus the L2 term.
+FIGURES = ("loss", "cross_entropy", "top1", "top5")
+_STATUS = "loss {loss:.3f} ({cross_entropy:.3f} without L2)  top-1 {top1:.3f}  top-5 {top5:.3f}"
 
 
 class NonFiniteLossError(RunError):
@@ -51,9 +55,8 @@ class Progress:
         self._log_steps = log_steps
         self._clock = clock
         self._timed_since = 0.0
-        self._recent: dict[str, deque[float]] = {
-            name: deque(maxlen=log_steps) for name in ("loss", "top1", "top5")
-        }
+        self._recent: dict[str, deque[float]] = {name: deque(maxlen=log_steps) for name in FIGURES}
+        self.history: dict[int, dict[str, float | None]] = {}  # by step
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=20),
             progress.MofNCompleteColumn(),
@@ -79,34 +82,52 @@ class Progress:
         return fmean(self._recent["loss"])
 
     def figures(self) -> dict[str, float | None]:
-        means = {name: fmean(values) for name, values in self._recent.items()}
+        means = {name: fmean(values) if values else None for name, values in self._recent.items()}
         return {**means, "images_per_second": self.images_per_second}
 
     def passed(self, interval: int) -> bool:
         """Whether the steps last recorded reached or crossed a multiple of `interval`."""
         return self.steps // interval > self._steps_before // interval
 
+    def note(self, figures: Mapping[str, float | None]) -> None:
+        """Adds to the history's row of this step."""
+        self.history.setdefault(self.steps, {}).update(figures)
+
+    def say(self, line: str) -> None:
+        self._bar.console.print(f"step {self.steps}/{self._total_steps}  {line}", soft_wrap=True)
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        start = self._clock()
+        yield
+        self._timed_since += self._clock() - start
+
     def state(self) -> dict[str, Any]:
         """What a resumed run needs in order to report, even if it has no step left."""
         recent = {name: list(values) for name, values in self._recent.items()}
-        return {"recent": recent, "images_per_second": self.images_per_second}
+        return {
+            "recent": recent,
+            "images_per_second": self.images_per_second,
+            "history": self.history,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.images_per_second = state["images_per_second"]
+        self.history = {int(step): row for step, row in state.get("history", {}).items()}
         for name, values in state["recent"].items():
             self._recent[name].extend(values)
 
-    def record(self, loss: float, top1: float, top5: float, steps: int = 1) -> None:
-        """Takes the means of the last `steps` steps alone, not running means."""
+    def record(self, loss: float, *others: float, steps: int = 1) -> None:
+        """Takes `FIGURES`: the means of the last `steps` steps alone, not running means."""
         now = self._clock()
         self._steps_before = self.steps
         self.steps += steps
-        for recent, value in zip(self._recent.values(), (loss, top1, top5), strict=True):
+        for recent, value in zip(self._recent.values(), (loss, *others), strict=True):
             recent.extend([value] * steps)
         if not math.isfinite(loss):
             raise NonFiniteLossError(f"the loss is {loss} at step {self.steps}")
 
-        status = "loss {loss:.3f}  top-1 {top1:.3f}  top-5 {top5:.3f}".format_map(self.figures())
+        status = _STATUS.format_map(self.figures())
         if self.steps <= self._last_warmup_step:
             self._timed_since = now
         else:
@@ -115,5 +136,4 @@ class Progress:
             status += f"  {self.images_per_second:.1f} images/s"
         self._bar.update(self._task, completed=self.steps, description=status)
         if self.passed(self._log_steps):
-            line = f"step {self.steps}/{self._total_steps}  {status}"
-            self._bar.console.print(line, soft_wrap=True)
+            self.say(status)

@@ -23,7 +23,6 @@ class Run:
 
     def __init__(self, options: Options, source: Source, cluster: Cluster, model_dir: Path) -> None:
         self.options = options
-        self.source = source
         self.cluster = cluster
         self.strategy = cluster.strategy
         self.model_dir = model_dir
@@ -31,6 +30,9 @@ class Run:
         self.first_step = self.checkpoint.step if self.checkpoint else 0
         if self.checkpoint is None:
             export.check_absent(model_dir)
+        else:
+            source = source.for_checksum(self.checkpoint.configuration["data_checksum"])
+        self.source = source
 
         self.image_size = options.image_size or source.default_image_size
         self.precision = _set_up(options, cluster.device)
@@ -49,6 +51,10 @@ class Run:
         self._check()
         self.data = Pipeline(
             source, self.image_size, self.batch_size, options.seed, self.cluster.replicas
+        )
+        # By default, evaluation sees no more images than training does.
+        self.eval_steps = options.eval_steps or max(
+            -(-self.total_steps // 10), self.data.validation_steps, options.log_steps
         )
         self._announce()
 
@@ -121,6 +127,7 @@ class Run:
         options, validation = self.options, self.source.validation
         # Workers that differed in any of these would wait for each other for ever.
         pace = [options.steps_per_loop, options.checkpoint_steps, options.num_packs]
+        pace += [options.eval_steps, options.log_steps]
         evaluated = len(validation.labels) if validation else 0
         self._check_workers_agree([self.configuration, pace, evaluated])
         if self.checkpoint:

@@ -1,9 +1,9 @@
-"""What happens between a trainer's steps: reporting, checkpoints, and stopping on a signal."""
+"""Between a trainer's steps: reporting, evaluation, checkpoints, and stopping on a signal."""
 
 import contextlib
 import signal
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import keras
 import numpy as np
@@ -19,12 +19,24 @@ if TYPE_CHECKING:
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
+class Scores(NamedTuple):
+    """On the validation set."""
+
+    cross_entropy: float
+    top1: float
+    top5: float
+
+    def __str__(self) -> str:
+        return f"top-1: {self.top1:.4f}, top-5: {self.top5:.4f}, loss: {self.cross_entropy:.4f}"
+
+
 class Supervisor:
     """Enter `watching` around the training loop, and call `after_loop` each time it returns."""
 
     def __init__(self, run: "Run") -> None:
         self._run = run
         self._signal = 0
+        self._evaluate: Callable[[], Scores] | None = None
         options, chief = run.options, run.cluster.is_chief
         self.progress = Progress(
             run.total_steps,
@@ -47,7 +59,8 @@ class Supervisor:
         return min(self._run.options.steps_per_loop, self._run.total_steps - self.progress.steps)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, evaluate: Callable[[], Scores] | None = None) -> Iterator[None]:
+        self._evaluate = None if self._run.options.skip_eval else evaluate
         handlers = {number: signal.signal(number, self._note_signal) for number in _SIGNALS}
         try:
             with self.progress:
@@ -58,13 +71,19 @@ class Supervisor:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
 
-    def after_loop(self, loss: float, top1: float, top5: float) -> None:
-        """Takes the loop's means over all replicas. Raises `Stopped`, having saved, on a signal."""
+    def after_loop(self, *figures: float) -> None:
+        """Takes the loop's `FIGURES` over all replicas. On a signal, saves and raises `Stopped`."""
         run, progress = self._run, self.progress
-        progress.record(loss, top1, top5, steps=self.next_loop)
+        progress.record(*figures, steps=self.next_loop)
         done = self.next_loop == 0
         if done or progress.passed(run.options.log_steps):
+            progress.note(progress.figures())
             self._write_board()
+        if self._evaluate and not done and progress.passed(run.eval_steps):
+            with progress.untimed():
+                self._share_statistics()
+                self.note_scores(scores := self._evaluate())
+            progress.say(f"validation {scores}")
         # A signal may reach only one worker, yet all must stop at the same step.
         received = max(run.cluster.gather(self._signal))
         if received or done or progress.passed(run.options.checkpoint_steps):
@@ -74,6 +93,14 @@ class Supervisor:
         if received:
             raise Stopped(signal.Signals(received), progress.steps, run.model_dir)
         self._prepare_loop()
+
+    def note_scores(self, scores: Scores) -> None:
+        self.progress.note({f"validation_{name}": x for name, x in scores._asdict().items()})
+        self.board.write("validation", self.progress.steps, scores._asdict())
+
+    def _share_statistics(self) -> None:
+        """Each replica keeps moving statistics of its own. Training never reads them."""
+        self._run.cluster.average(self._run.network.non_trainable_weights)
 
     def _note_signal(self, number: int, _: object) -> None:
         if number == self._signal == signal.SIGINT:
@@ -95,8 +122,7 @@ class Supervisor:
 
     def _save(self) -> None:
         run, step = self._run, self.progress.steps
-        # Each replica keeps moving statistics of its own. Training never reads them.
-        run.cluster.average(run.network.non_trainable_weights)
+        self._share_statistics()
         # The loss shows a bad update only a step later, too late for the good checkpoints.
         if not all(np.isfinite(weight.numpy()).all() for weight in run.network.weights):
             raise NonFiniteLossError(f"the weights are not finite after step {step}")

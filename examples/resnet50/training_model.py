@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from resnet50.model import L2
 from resnet50.options import Options
+from resnet50.progress import FIGURES
 
 
 class TrainingModel(keras.Model):
@@ -41,7 +42,7 @@ class TrainingModel(keras.Model):
                 lambda done, _: done < steps,
                 # Keras' function can be traced if its iterator is a Python one.
                 lambda done, _: (done + 1, step(iter([next(data)]))),
-                (0, dict.fromkeys(("loss", "top1", "top5"), 0.0)),
+                (0, dict.fromkeys(FIGURES, 0.0)),
                 parallel_iterations=1,
             )[1]
 

@@ -30,6 +30,19 @@ def write_folders(root, validation="val"):
     return write_files(root, dict.fromkeys(names, encode()))
 
 
+def write_noise(root):
+    """The class folders of the run in tests/stored. That release did not list the last two."""
+    names = [
+        f"{split}/{name}/{n}.png" for split in ("train", "val") for name in "ab" for n in "012"
+    ]
+    random = np.random.RandomState(0)  # its stream never changes
+    for name in (*names, "train/a/3.tif", "elsewhere/4.png"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.randint(0, 256, (12, 10, 3), np.uint8)).save(root / name)
+    (root / "train/b/linked").symlink_to(root / "elsewhere")
+    return root
+
+
 def idx_bytes(values):
     array = np.asarray(values, np.uint8)
     return struct.pack(f">2xBB{array.ndim}I", 8, array.ndim, *array.shape) + array.tobytes()

@@ -1,6 +1,7 @@
 """Runs the trainers: in this process, which is quick, or as commands."""
 
 import copy
+import csv
 import importlib
 import json
 import os
@@ -84,6 +85,13 @@ def summary_of(model_dir):
     return json.loads((model_dir / "summary.json").read_text())
 
 
+def history_of(model_dir):
+    """Each column's values by step, without its empty cells."""
+    with (model_dir / "history.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    return {name: {int(r["step"]): float(r[name]) for r in rows if r[name]} for name in rows[0]}
+
+
 def weights_of(model_dir):
     saved = keras.saving.load_model(model_dir / "model.keras")
     return {weight.path: weight.numpy() for weight in saved.weights}
@@ -97,5 +105,5 @@ def assert_same_run(found_dir, expected_dir):
         np.testing.assert_allclose(found[path], values, rtol=1e-4, atol=1e-6, err_msg=path)
     found, expected = summary_of(found_dir), summary_of(expected_dir)
     assert found["status"] == expected["status"]
-    for name in ("steps", "loss", "top1", "top5"):
+    for name in ("steps", "loss", "cross_entropy", "validation_cross_entropy", "top1", "top5"):
         assert found[name] == pytest.approx(expected[name], rel=1e-5), name

@@ -81,6 +81,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
         ("--profile_steps=5,4", "FIRST,LAST"),
         ("--enable_xla --run_eagerly", "exclude each other"),
         ("--min_top1=0.5 --skip_eval", "exclude each other"),
+        ("--eval_steps=5 --skip_eval", "exclude each other"),
         ("--enable_xla --distribution_strategy=mirrored", "needs --distribution_strategy=off"),
         ("--num_gpus=2", "needs --distribution_strategy=mirrored"),
         ("--memory_limit_mb=4000", "needs --batch_size=auto"),

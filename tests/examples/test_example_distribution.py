@@ -52,7 +52,7 @@ def test_a_checkpoint_holds_the_mean_of_the_replicas_statistics(tmp_path, refere
     for copy, value in zip(copies, (1.0, 3.0), strict=True):
         copy.assign(tf.fill(copy.shape, value))
     with run.supervisor.watching():
-        run.supervisor.after_loop(1.0, 0.0, 0.0)
+        run.supervisor.after_loop(1.0, 1.0, 0.0, 0.0)
 
     on_one_replica = prepare(tmp_path, *flags).network.get_layer("stem_norm").moving_mean
     for variable in (*copies, on_one_replica):

@@ -1,6 +1,7 @@
 """Recognising, indexing and refusing data sets."""
 
 import gzip
+import os
 import shutil
 import unicodedata
 
@@ -47,6 +48,70 @@ def test_odd_names_are_read_and_litter_is_not(tmp_path, validation):
     assert source.validation.labels.tolist() == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        ("Train", ["Test"]),
+        ("train", ["valid"]),
+        ("train", ["test"]),
+        ("TRAINING", ["Validation", "test"]),
+        ("train", ["dev", "test"]),
+    ],
+)
+def test_splits_are_found_by_their_usual_names(tmp_path, train, others):
+    names = [f"{split}/{name}/0.png" for split in (train, *others) for name in "ab"]
+    source = data.load(write_files(tmp_path, dict.fromkeys(names, b"")))
+    assert (source.train.origin, source.class_names) == (str(tmp_path / train), ["a", "b"])
+    assert source.describe().endswith(f"2 for validation, from {tmp_path / others[0]}")
+
+
+def paths(split, root):
+    return {os.path.relpath(image.path, root) for image in split.images}
+
+
+@pytest.mark.parametrize(
+    ("inside", "extra"), [("", []), ("train/", []), ("train/", ["test/unlabelled.png"])]
+)
+def test_with_no_validation_folder_a_tenth_of_each_class_is_held_out(tmp_path, inside, extra):
+    counts = {"ant": 40, "bee": 3, "train": 1}  # a class may have a split's name
+    names = [f"{inside}{name}/{n}.png" for name, count in counts.items() for n in range(count)]
+    here, there = (write_files(tmp_path / n, dict.fromkeys(names + extra, b"")) for n in "12")
+    source = data.load(here)
+    kept, held = paths(source.train, here), paths(source.validation, here)
+
+    assert source.class_names == list(counts)
+    assert source.validation.labels.tolist() == [0, 0, 0, 0, 1]
+    assert sorted([*kept, *held]) == sorted(names)
+    assert held == paths(data.load(there).validation, there)
+    assert "a held-out 10%" in source.describe()
+    assert paths(data.load(here, with_validation=False).train, here) == set(names)
+
+
+def test_links_and_rarer_formats_are_read_and_the_rest_is_counted(tmp_path, capsys):
+    root = write_folders(tmp_path / "data")
+    wanted = ["a.jfif", "b.tif", "c.TIFF", "d.avif", "e.ppm"]
+    write_files(root / "train/cat", dict.fromkeys([*wanted, "f.heic", "g.txt", "h.txt"], b""))
+    write_files(tmp_path, {"more/1.png": b"", "hens/2.png": b"", "data/val/loose.png": b""})
+    (root / "train/dog/more").symlink_to(tmp_path / "more")
+    (root / "train/hen").symlink_to(tmp_path / "hens")
+    (tmp_path / "more/loop").symlink_to(root / "train/dog")
+
+    source = data.load(root)
+
+    expected = {"cat/0.png", "dog/0.png", "dog/more/1.png", "hen/2.png"}
+    assert paths(source.train, root / "train") == expected | {f"cat/{name}" for name in wanted}
+    assert source.skipped_files == 5
+    assert "2 .txt, 1 .heic, 1 other, 1 .png" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("link", ["train/hen", "val/hen", "train/cat/more", "validation"])
+def test_a_link_to_a_missing_folder_is_refused(tmp_path, link):
+    root = write_folders(tmp_path, "test")
+    write_files(root, {"val/cat/0.png": b""} if link.startswith("val/") else {})
+    (root / link).symlink_to("unmounted")
+    assert f"{link} is a link to unmounted, which does not exist" in refusal(root)
+
+
 def test_validation_classes_take_the_training_sets_numbers(tmp_path):
     composed, decomposed = (unicodedata.normalize(form, "zèbre") for form in ("NFC", "NFD"))
     names = ["train/ant", "train/bee", f"train/{composed}", f"val/{decomposed}"]
@@ -66,6 +131,9 @@ def test_validation_classes_take_the_training_sets_numbers(tmp_path):
         (["train/a/0.png", "train/b/0.png", "val/0.png"], "val holds no class folders"),
         (["train/a/0.png", "train/b/0.png", "val/a/0.txt"], "val holds no images"),
         (["train/a/0.png", "train/b/0.png", "val/c/0.png"], "'c', which the training set lacks"),
+        (["a/0.png", "b/0.png"], "too few images to hold any out"),
+        (["val/a/0.png", "test/a/0.png"], "holds no class folders"),
+        (["learn/a/0.png", "learn/b/0.png", "test/a/0.png"], "holds no class folders"),
     ],
 )
 def test_bad_folders_are_refused(tmp_path, names, cause):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from resnet50 import recipe
-from resnet50.model import build_resnet50, conv3x3
+from resnet50.model import build_resnet50
 
 
 def build(image_size, fastnorm):
@@ -29,12 +29,6 @@ def test_the_stock_variant_holds_only_keras_layers(stock):
 def test_every_kernel_and_no_norm_is_regularized(stock):
     for weight in stock.weights:
         assert (weight.regularizer is not None) == (weight.name == "kernel"), weight.path
-
-
-def test_no_convolution_sees_a_map_smaller_than_its_kernel(stock):
-    for layer in stock.layers:
-        if isinstance(layer, layers.Conv2D):
-            assert layer.input.shape[1] >= layer.kernel_size[0], layer.name
 
 
 def test_a_new_model_sees_the_whole_of_a_small_image():
@@ -61,20 +55,6 @@ def test_both_variants_are_the_same_network(stock):
         for model in (stock, fused)
     )
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
-
-
-@pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
-def test_the_small_map_forms_equal_a_same_convolution(size, stride, data_format):
-    there, back = ((1, 2, 3),) * 2 if data_format == "channels_last" else ((3, 1, 2), (2, 3, 1))
-    inputs = keras.Input((size, size, 4))
-    outputs = conv3x3(layers.Permute(there)(inputs), 5, stride, "conv", data_format)
-    model = keras.Model(inputs, layers.Permute(back)(outputs))
-    x = np.random.default_rng(0).normal(size=(2, size, size, 4)).astype("float32")
-    (kernel,) = model.get_weights()
-    expected = ops.conv(x, kernel.reshape(3, 3, 4, 5), stride, "same")
-    np.testing.assert_allclose(model(x), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

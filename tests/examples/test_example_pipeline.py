@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from example_files import ORANGE, encode, write_files, write_folders, write_idx, write_records
-from PIL import Image
+from PIL import ExifTags, Image
 from resnet50 import data
 from resnet50.data.decoding import UnreadableImageError, decode
 from resnet50.data.pipeline import Pipeline
@@ -16,7 +16,6 @@ from resnet50.data.source import StoredImage
 from resnet50.messages import RunError
 
 MEANS = np.array([123.68, 116.78, 103.94])
-needs_webp = pytest.mark.skipif(not hasattr(tf.io, "decode_webp"), reason="no WebP decoder")
 
 
 def pipeline(root, batch_size=4, image_size=8, seed=0):
@@ -27,9 +26,9 @@ def first(batches):
     return next(batches.as_numpy_iterator())
 
 
-def png(pixels):
+def saved(pixels, kind="PNG", **options):
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG")
+    Image.fromarray(pixels).save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -44,27 +43,37 @@ def patched(content, at, replacement):
         *(("PNG", mode) for mode in ("RGB", "L", "LA", "RGBA", "P")),
         *(("BMP", mode) for mode in ("RGB", "L", "RGBA", "P")),
         ("GIF", "P"),
-        pytest.param("WEBP", "RGB", marks=needs_webp),
+        *(("TIFF", mode) for mode in ("RGB", "L", "CMYK")),
+        *((kind, "RGB") for kind in ("WEBP", "AVIF", "JPEG2000", "PPM")),
     ],
 )
-def test_every_format_and_mode_decodes_as_pillow_does(kind, mode):
-    content = encode(kind, mode)
-    expected = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), float)
-    np.testing.assert_allclose(decode(content), expected, atol=4)
+def test_every_format_and_mode_gives_its_colour(kind, mode):
+    colour = [round(np.dot(ORANGE, (0.299, 0.587, 0.114)))] * 3 if mode[0] == "L" else ORANGE
+    np.testing.assert_allclose(decode(encode(kind, mode)), np.full((18, 24, 3), colour), atol=4)
 
 
-@needs_webp
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_sixteen_bit_grey_is_scaled_and_not_clipped(kind):
+    content = saved(np.array([[0, 0x4000, 0xFFFF]], np.uint16), kind)
+    assert decode(content)[0, :, 0].tolist() == [0, 64, 255]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+def test_a_photograph_is_turned_upright(kind, orientation, turns):
+    upright = np.zeros((32, 16, 3), np.uint8)
+    upright[:16] = 200
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    content = saved(np.rot90(upright, turns), kind, exif=exif, lossless=True)
+    np.testing.assert_allclose(decode(content), upright, atol=4)
+
+
 @pytest.mark.parametrize("lossless", [False, True])
 def test_webp_alpha_is_dropped(lossless):
     buffer = io.BytesIO()
     Image.new("RGBA", (9, 7), (*ORANGE, 128)).save(buffer, "WEBP", lossless=lossless)
     np.testing.assert_allclose(decode(buffer.getvalue()), np.full((7, 9, 3), ORANGE), atol=4)
-
-
-def test_webp_without_a_decoder_says_what_to_do(monkeypatch):
-    monkeypatch.delattr(tf.io, "decode_webp", raising=False)
-    with pytest.raises(UnreadableImageError, match="cannot decode WebP; upgrade"):
-        decode(encode("WEBP"))
 
 
 def oversized_images():
@@ -73,6 +82,7 @@ def oversized_images():
     jpeg = encode("JPEG")
     huge_png = patched(encode("PNG"), 16, struct.pack(">II", width, height))
     extended = b"".join((side - 1).to_bytes(3, "little") for side in (width, height))
+    animated = encode("WEBP", save_all=True, append_images=[Image.new("RGB", (24, 18))])
     lossless = struct.pack("<I", width - 1 | (height - 1) << 14)
     return {
         "jpeg": patched(jpeg, jpeg.index(b"\xff\xc0") + 5, struct.pack(">HH", height, width)),
@@ -81,15 +91,16 @@ def oversized_images():
         "gif": patched(encode("GIF"), 6, struct.pack("<HH", width, height)),
         "lossy webp": patched(encode("WEBP"), 26, struct.pack("<HH", width, height)),
         "lossless webp": patched(encode("WEBP", lossless=True), 21, lossless),
-        "extended webp": patched(encode("WEBP", xmp=b"note"), 24, extended),
+        "animated webp": patched(animated, 24, extended),
     }
 
 
 @pytest.mark.parametrize("name", oversized_images())
 def test_over_200_megapixels_is_refused_before_decoding(monkeypatch, name):
-    monkeypatch.setattr(tf.io, "decode_image", lambda *_, **__: pytest.fail("it was decoded"))
+    content = oversized_images()[name]
+    monkeypatch.setattr(Image.Image, "load", lambda _: pytest.fail("it was decoded"))
     with pytest.raises(UnreadableImageError, match="16000x15000 pixels, over 200 megapixels"):
-        decode(oversized_images()[name])
+        decode(content)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "GIF", "WEBP"])
@@ -137,6 +148,12 @@ def test_a_split_with_no_readable_image_is_refused(tmp_path):
         pipeline(tmp_path)
 
 
+def test_a_class_with_no_readable_image_is_refused(tmp_path):
+    write_files(write_folders(tmp_path), {"train/dog/0.png": b"", "train/dog/1.jpg": b"?"})
+    with pytest.raises(RunError, match=r"none of the images of class 'dog' in .*train can be read"):
+        pipeline(tmp_path)
+
+
 def test_images_that_vanish_end_the_endless_batches(tmp_path):
     batches = pipeline(write_folders(tmp_path))
     (tmp_path / "train").rename(tmp_path / "gone")
@@ -168,7 +185,7 @@ def test_a_set_smaller_than_a_batch_fills_it_with_matching_labels(tmp_path):
 
 
 def test_crops_vary_and_follow_the_seed(tmp_path):
-    noise = png(np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8))
+    noise = saved(np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8))
     write_files(write_folders(tmp_path), {"train/cat/0.png": noise, "train/dog/0.png": noise})
     one, again, other = (first(pipeline(tmp_path, seed=s).train_batches())[0] for s in (1, 1, 2))
     np.testing.assert_array_equal(one, again)
@@ -185,7 +202,7 @@ def noisy(tmp_path):
         for index in range(count):
             pixels = random.integers(0, 256, (20, 30, 3), np.uint8)
             pixels[..., 0] = 100 * (index % 3)
-            files[f"{split}/{index % 3}/{index}.png"] = png(pixels)
+            files[f"{split}/{index % 3}/{index}.png"] = saved(pixels)
     return write_files(tmp_path, files)
 
 
@@ -259,6 +276,6 @@ def test_an_oversized_image_is_skipped_and_named(tmp_path, capsys):
 
 def test_evaluation_sees_the_central_224_of_256(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (256, 300, 3), np.uint8)
-    write_files(write_folders(tmp_path), {"val/cat/0.png": png(pixels)})
+    write_files(write_folders(tmp_path), {"val/cat/0.png": saved(pixels)})
     images, *_ = first(pipeline(tmp_path, image_size=224).validation_batches())
     np.testing.assert_allclose(images[0] + MEANS, pixels[16:240, 38:262], atol=1e-3)

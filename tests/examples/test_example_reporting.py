@@ -15,7 +15,7 @@ def follow(times, losses):
     progress = Progress(len(losses), batch_size=10, log_steps=2, clock=iter(times).__next__)
     with progress:
         for loss in losses:
-            progress.record(loss, top1=0.5, top5=0.75)
+            progress.record(loss, loss - 1, 0.5, 0.75)
     return progress
 
 
@@ -30,9 +30,8 @@ def test_the_rate_leaves_out_the_warm_up(times, warmup_steps, rate):
 
 def test_the_loss_is_a_mean_of_the_latest_steps(capsys):
     assert follow(range(5), [9.0, 9.0, 2.0, 1.0]).loss == 1.5
-    assert (
-        "step 4/4  loss 1.500  top-1 0.500  top-5 0.750  10.0 images/s" in capsys.readouterr().out
-    )
+    line = "step 4/4  loss 1.500 (0.500 without L2)  top-1 0.500  top-5 0.750  10.0 images/s"
+    assert line in capsys.readouterr().out
 
 
 def test_a_resumed_run_times_and_logs_whole_loops(capsys):
@@ -40,7 +39,7 @@ def test_a_resumed_run_times_and_logs_whole_loops(capsys):
     progress = Progress(110, 10, log_steps=5, clock=clock, first_step=100, steps_per_loop=3)
     with progress:
         for steps, loss in ((3, 9.0), (3, 3.0), (3, 2.0), (1, 1.0)):
-            progress.record(loss, 0.5, 0.5, steps)
+            progress.record(loss, loss, 0.5, 0.5, steps=steps)
     assert (progress.warmup_steps, progress.images_per_second) == (6, 20)
     assert progress.loss == pytest.approx((3 + 2 + 2 + 2 + 1) / 5)
     assert re.findall(r"step (\d+)/", capsys.readouterr().out) == ["106", "110"]

@@ -3,14 +3,26 @@
 import os
 import shutil
 import signal
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from example_runs import assert_same_run, noise_flags, prepare, start, summary_of, train_here
+from example_files import write_noise
+from example_runs import (
+    assert_same_run,
+    history_of,
+    noise_flags,
+    prepare,
+    start,
+    summary_of,
+    train_here,
+)
 from resnet50 import checkpoints
 from resnet50.messages import RunError
 
 slow = pytest.mark.slow
+STORED = Path(__file__).parents[1] / "stored" / "run-format-1"
 
 
 def names(folder):
@@ -54,7 +66,24 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(
     assert train_here(trainer, tmp_path, *flags)["resumed_from_step"] == step
     assert_same_run(tmp_path, reference.model_dir)
     kept = {"checkpoint-4.npz", "checkpoint-5.npz", "model.keras", "summary.json"}
-    assert names(tmp_path) == kept
+    assert names(tmp_path) == kept | {"history.csv", "curves.png"}
+    assert list(history_of(tmp_path)["loss"]) == [5]
+
+
+@pytest.mark.parametrize("trainer", ["fit", pytest.param("ctl", marks=slow)])
+def test_a_run_of_format_1_ends_as_it_did_in_its_release(tmp_path, capsys, trainer):
+    """It has a kernel stored as a matrix, and began without two images that are now listed."""
+    shutil.copy(STORED / "checkpoint-2.npz", tmp_path)
+    flags = (f"--data_dir={write_noise(tmp_path / 'data')}", "--image_size=8", "--batch_size=4")
+    summary = train_here(trainer, tmp_path, *flags, "--train_steps=4", "--dtype=fp32")
+
+    assert (summary["resumed_from_step"], summary["train_images"]) == (2, 6)
+    assert "a new one would have 2 more" in capsys.readouterr().err
+    found, expected = (np.load(folder / "checkpoint-4.npz") for folder in (tmp_path, STORED))
+    arrays = [name for name in expected.files if name.startswith("arr_")]
+    assert any(found[name].shape != expected[name].shape for name in arrays)
+    for name in arrays:
+        np.testing.assert_allclose(found[name].ravel(), expected[name].ravel(), 1e-4, 1e-5)
 
 
 def test_the_loss_scale_and_the_schedule_resume_after_skipped_steps(tmp_path, reference):
@@ -64,7 +93,7 @@ def test_the_loss_scale_and_the_schedule_resume_after_skipped_steps(tmp_path, re
     with before.supervisor.watching():
         for gradient in (1.0, np.inf, 2.0):
             before.optimizer.apply([weight * 0 + gradient for weight in weights], weights)
-            before.supervisor.after_loop(1.0, 0.0, 0.0)
+            before.supervisor.after_loop(1.0, 1.0, 0.0, 0.0)
 
     after = prepare(tmp_path, *flags)
     assert (after.first_step, after.optimizer.iterations.numpy()) == (3, 2)
@@ -129,6 +158,30 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, dama
     assert "checkpoint-10.npz" in capsys.readouterr().err
     older.write_bytes(damage(older.read_bytes()))
     with pytest.raises(RunError, match=r"cannot read .*checkpoint-9\.npz"):
+        checkpoints.latest(tmp_path)
+
+
+def test_no_flipped_bit_of_a_checkpoints_directory_goes_unnoticed(tmp_path):
+    save(tmp_path, 9)
+    whole = (newer := save(tmp_path, 10)).read_bytes()
+    variable = mock.Mock(shape=(1000,))
+    steps = set()
+    for bit in range(8 * whole.index(b"PK\x01\x02"), 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        newer.write_bytes(damaged)
+        found = checkpoints.latest(tmp_path)
+        found.restore([variable])
+        assert (variable.assign.call_args.args[0] == found.step).all()
+        steps.add(found.step)
+    assert steps == {9, 10}  # some bits, such as a date's, do no harm
+
+
+def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
+    save(tmp_path, 1)
+    with mock.patch.object(checkpoints, "_FORMAT", 99):
+        save(tmp_path, 2)
+    with pytest.raises(RunError, match="written by a later release"):
         checkpoints.latest(tmp_path)
 
 

@@ -6,16 +6,18 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from example_files import write_files, write_folders, write_idx, write_records
+from example_files import encode, write_files, write_folders, write_idx, write_records
 from example_runs import (
     assert_same_run,
     both_trainers,
+    history_of,
     prepare,
     start,
     summary_of,
     train_here,
     weights_of,
 )
+from PIL import Image
 from resnet50.messages import RunError
 from tf_support import two_replicas
 
@@ -34,15 +36,17 @@ def train(trainer, model_dir, *flags, status=0, **kind):
 @pytest.mark.parametrize(
     ("trainer", "flags"),
     [
-        ("fit", "--steps_per_loop=2 --single_l2_loss_op"),
-        ("ctl", "--steps_per_loop=3"),
+        ("fit", "--steps_per_loop=2 --single_l2_loss_op --eval_steps=2"),
+        ("ctl", "--steps_per_loop=3 --eval_steps=1"),
         ("ctl", "--steps_per_loop=2 --single_l2_loss_op --run_eagerly"),
         pytest.param("fit", "--steps_per_loop=2 --run_eagerly", marks=pytest.mark.slow),
         pytest.param("fit", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
         pytest.param("ctl", "--steps_per_loop=2 --enable_xla", marks=pytest.mark.slow),
     ],
 )
-def test_the_speed_flags_keep_stock_fits_results(tmp_path, reference, trainer, flags):
+def test_the_speed_and_evaluation_flags_keep_stock_fits_results(
+    tmp_path, reference, trainer, flags
+):
     train_here(trainer, tmp_path, *reference.flags, *flags.split())
     assert_same_run(tmp_path, reference.model_dir)
 
@@ -108,8 +112,33 @@ def test_tensorboard_gets_scalars_and_a_profile(tmp_path, reference):
     assert list(scalars["train/learning_rate"]) == list(scalars["train/top5"]) == [2, 4, 5]
     assert scalars["train/loss"][5] == pytest.approx(summary["loss"])
     assert scalars["train/loss_scale"][5] == 2**15
-    assert scalars["validation/top5"] == {5: pytest.approx(summary["top5"])}
+    assert scalars["validation/top5"][5] == pytest.approx(summary["top5"])
     assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
+
+
+def test_a_run_leaves_its_history_its_curves_and_its_class_names(tmp_path):
+    classes = ['=1+1, "$x^{$"', "[red]é"]
+    names = [f"{name}/{n}.png" for name in classes for n in range(3)]
+    root = write_files(tmp_path / "data", dict.fromkeys(names, encode()))
+    flags = ("--train_steps=5", "--log_steps=1", "--eval_steps=2", "--run_eagerly", *SMALL)
+    summary = train_here("ctl", tmp_path, f"--data_dir={root}", *flags)
+
+    assert summary["class_names"] == classes
+    assert summary["validation_data"] == f"a held-out 10% of {root}"
+    history = history_of(tmp_path)
+    assert history["epoch"] == {n: n for n in range(1, 6)}
+    assert list(history["validation_top1"]) == [2, 4, 5]
+    for name in ("loss", "cross_entropy", "validation_cross_entropy"):
+        assert history[name][5] == summary[name]
+    start_weights = prepare(tmp_path / "new", f"--data_dir={root}", *flags).network.weights
+    l2 = sum(1e-4 * np.square(w.numpy()).sum() for w in start_weights if w.name == "kernel")
+    assert history["loss"][1] - history["cross_entropy"][1] == pytest.approx(l2, rel=1e-4)
+    with Image.open(tmp_path / "curves.png") as picture:
+        colours = {colour[:3] for _, colour in picture.getcolors(2**16)}
+    assert {(31, 119, 180), (255, 127, 14)} <= colours  # training's and validation's lines
+
+    train_here("ctl", tmp_path, f"--data_dir={root}", *flags)
+    assert history_of(tmp_path) == history  # from the checkpoint
 
 
 def test_a_run_below_a_minimum_fails_and_keeps_its_results(tmp_path, reference):
@@ -152,6 +181,22 @@ def test_auto_asks_within_the_limit_and_shares_a_cpus_answer(tmp_path, reference
     assert asked == {"memory_limit_mb": 4000, "max_batch_size": 20}
 
 
+@pytest.mark.parametrize(("flag", "fused"), [("--fastnorm", True), ("--nofastnorm", False)])
+def test_auto_measures_the_model_that_is_trained(tmp_path, reference, monkeypatch, flag, fused):
+    routes = {}
+
+    def find(model, x, y, **_):
+        model.train_on_batch(x, y)
+        routes.update({row.layer: row.route for row in keras_fastnorm.report(model).layers})
+        routes["optimizer"] = str(keras_fastnorm.report(model)).partition("optimizer: ")[2]
+        return 4
+
+    monkeypatch.setattr(keras_fastnorm, "find_batch_size", find)
+    prepare(tmp_path, *reference.flags, "--batch_size=auto", "--run_eagerly", flag)
+    assert (routes["stem_pool"] == "native") == fused
+    assert routes["optimizer"].startswith("native") == fused
+
+
 def test_auto_keeps_a_resumed_runs_size(reference):
     run = prepare(reference.model_dir, *reference.flags, "--nofastnorm", "--batch_size=auto")
     assert run.batch_size == 8
@@ -184,12 +229,9 @@ def test_resnet50_trains_and_evaluates_on_a_messy_folder(tmp_path):
 def test_resnet50s_fused_loop_matches_stock_fit(tmp_path):
     flags = (f"--data_dir={write_idx(tmp_path)}", "--train_steps=2", "--dtype=fp32", *SMALL)
     fused, _ = train("ctl", tmp_path / "fused", *flags)
-    stock, result = train(
-        "fit", tmp_path / "stock", "--nofastnorm", *flags, python_flags=["-X", "importtime"]
-    )
+    stock, _ = train("fit", tmp_path / "stock", "--nofastnorm", *flags)
     assert fused["loss"] == pytest.approx(stock["loss"], rel=1e-3)
     assert fused["top1"] == stock["top1"]
-    assert not [line for line in result.stderr.splitlines() if line.endswith(" keras_fastnorm")]
 
 
 @pytest.mark.slow

@@ -19,13 +19,13 @@ def load(data_dir: Path | None, *, with_validation: bool = True) -> Source:
             raise RunError(f"--data_dir {data_dir} {problem}")
         if not any(data_dir.iterdir()):
             raise RunError(f"--data_dir {data_dir} is empty")
-        # Records come last, because any file named train-* passes for one.
-        for read in (folders.read, idx.read, records.read):
+        # Any file named train-* passes for a record, and any folder for a class.
+        for read in (folders.read, idx.read, records.read, folders.read_unsplit):
             if source := read(data_dir, with_validation):
                 return source
     except OSError as fault:
         raise RunError(f"cannot read {fault.filename or data_dir}: {fault.strerror}") from fault
     raise RunError(
-        f"--data_dir {data_dir} holds no class folders in train/, no train-* TFRecords "
-        "and no train-images-idx3-ubyte file"
+        f"--data_dir {data_dir} holds no class folders, in itself or in train/, no train-* "
+        "TFRecords and no train-images-idx3-ubyte file"
     )

@@ -6,6 +6,7 @@ import tensorflow as tf
 from resnet50.data.crops import central_crop, random_crop
 from resnet50.data.loader import Loader
 from resnet50.data.source import Source, Split
+from resnet50.messages import RunError
 
 _CHANNEL_MEANS = (123.68, 116.78, 103.94)
 # Up to this size a crop of a twentieth of the area leaves nothing to recognise.
@@ -26,6 +27,7 @@ class Pipeline:
         self._image_size = image_size
         self._batch_size = batch_size
         self._seed = seed
+        self._class_names = source.class_names
         self._train = Loader(source.train)
         self._validation = Loader(source.validation) if source.validation else None
         self._loaders = [loader for loader in (self._train, self._validation) if loader]
@@ -40,7 +42,15 @@ class Pipeline:
         return np.concatenate([loader.unreadable() for loader in self._loaders])
 
     def check_readable(self) -> None:
-        """Raises unless each split has an image that can be read."""
+        """Raises unless each split, and each class in training, has an image that can be read."""
+        train = self._train.split
+        for label in np.unique(train.labels):
+            members = np.flatnonzero(train.labels == label).tolist()
+            if all(self._train.load(index) is None for index in members):
+                raise RunError(
+                    f"none of the images of class {self._class_names[label]!r} in {train.origin} "
+                    "can be read"
+                )
         for loader in self._loaders:
             any(loader.load(index) is not None for index in range(len(loader.split.labels)))
 

@@ -1,15 +1,11 @@
-"""ImageNet TFRecords: train-* and validation-* files of tf.train.Example.
+"""ImageNet TFRecords: train-* and validation-* files of tf.train.Example."""
 
-Counting images and classes needs every label but no pixel. So the records are walked in place,
-stepping over the images, where TensorFlow's reader would read the whole data set first.
-"""
-
-import mmap
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import descriptor_pb2, message, message_factory, text_format
 
 from resnet50.data.source import Source, Split, StoredImage, missing_validation
 from resnet50.messages import RunError
@@ -18,9 +14,26 @@ from resnet50.messages import RunError
 _HEADER = struct.Struct("<Q4x")
 _FOOTER_SIZE = 4
 _FIRST_LABEL = 1
-# Protocol buffer wire types, and the fields of a Feature.
-_VARINT, _DELIMITED = 0, 2
-_BYTES_LIST, _INT64_LIST = 1, 3
+
+# The part of tf.train.Example that we read. TensorFlow's own class would need its slow import.
+_SCHEMA = """name: "example"
+    message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+    message_type { name: "Features"
+        field { name: "entries" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
+    message_type { name: "Entry"
+        field { name: "key" number: 1 type: TYPE_BYTES }
+        field { name: "feature" number: 2 type_name: "Feature" } }
+    message_type { name: "Feature"
+        field { name: "bytes" number: 1 type_name: "Bytes" }
+        field { name: "int64" number: 3 type_name: "Integers" } }
+    message_type { name: "Bytes"
+        field { name: "values" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+    message_type { name: "Integers"
+        field { name: "values" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+"""
+_Example = message_factory.GetMessages(
+    [text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())]
+)["Example"]
 
 
 def read(data_dir: Path, with_validation: bool) -> Source | None:
@@ -31,8 +44,8 @@ def read(data_dir: Path, with_validation: bool) -> Source | None:
     validation = _read_split(data_dir, "validation") if with_validation else None
     if with_validation and validation is None:
         raise missing_validation(f"{data_dir} has no validation-* records")
-    source = Source("TFRecords", train, validation)
-    source.check_labels(_FIRST_LABEL)
+    source = Source("TFRecords", train, validation, _FIRST_LABEL)
+    source.check_labels()
     return source
 
 
@@ -47,65 +60,35 @@ def _read_split(data_dir: Path, name: str) -> Split | None:
 
 
 def _read_shard(path: Path) -> Iterator[tuple[StoredImage, int]]:
+    """Where each image lies, so that it can be read again by itself; and its label."""
     name, size = str(path), path.stat().st_size
-    if size == 0:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        at = 0
-        while at < size:
-            start = at + _HEADER.size
-            stop = start + (_HEADER.unpack_from(content, at)[0] if start <= size else 0)
-            if stop + _FOOTER_SIZE > size:
+    with path.open("rb") as file:
+        while header := file.read(_HEADER.size):
+            start, at = file.tell(), file.tell() - len(header)
+            length = _HEADER.unpack(header)[0] if len(header) == _HEADER.size else 0
+            if len(header) < _HEADER.size or start + length + _FOOTER_SIZE > size:
                 raise RunError(
                     f"{path} is truncated, or not an uncompressed TFRecord file: "
                     f"the record at byte {at} runs past its end"
                 )
+            payload = file.read(length)
+            file.read(_FOOTER_SIZE)
             try:
-                image, label = _parse_example(content, range(start, stop))
-            except (ValueError, IndexError) as fault:
+                image, label = _parse_example(payload)
+            except ValueError as fault:
                 raise RunError(f"{path}: bad record at byte {at}: {fault}") from fault
-            yield StoredImage(name, image.start, len(image)), label
-            at = stop + _FOOTER_SIZE
+            yield StoredImage(name, start + payload.index(image), len(image)), label
 
 
-def _parse_example(content: mmap.mmap, example: range) -> tuple[range, int]:
-    """Returns where the encoded image lies, and the label."""
-    features = {}
-    for _, entry in _fields(content, dict(_fields(content, example)).get(1, range(0))):
-        pair = dict(_fields(content, entry))
-        if 1 in pair and 2 in pair:
-            features[content[pair[1].start : pair[1].stop]] = pair[2]
-
-    def first_value(name: str, kind: int) -> range:
-        values = dict(_fields(content, features.get(name.encode(), range(0)))).get(kind, range(0))
-        for _, value in _fields(content, values):
-            return value
-        raise ValueError(f"it has no {'bytes' if kind == _BYTES_LIST else 'int64'} feature {name}")
-
-    image = first_value("image/encoded", _BYTES_LIST)
-    label, _ = _varint(content, first_value("image/class/label", _INT64_LIST).start)
-    # Negative numbers are stored in two's complement.
-    return image, (label + 2**63) % 2**64 - 2**63
-
-
-def _fields(content: mmap.mmap, message: range) -> Iterator[tuple[int, range]]:
-    """Yields the number of each field of a protocol buffer message, and where its value lies."""
-    at = message.start
-    while at < message.stop:
-        tag, start = _varint(content, at)
-        value, at = _varint(content, start)
-        if tag & 7 == _DELIMITED:
-            start, at = at, at + value
-        if tag & 7 not in (_VARINT, _DELIMITED) or at > message.stop:
-            raise ValueError("it is not a tf.train.Example")
-        yield tag >> 3, range(start, at)
-
-
-def _varint(content: mmap.mmap, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        byte = content[at + index]
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, at + index + 1
-    raise ValueError("it is not a tf.train.Example")
+def _parse_example(payload: bytes) -> tuple[bytes, int]:
+    try:
+        features = {e.key: e.feature for e in _Example.FromString(payload).features.entries}
+    except message.DecodeError as fault:
+        raise ValueError("it is not a tf.train.Example") from fault
+    found = []
+    for name, kind in (("image/encoded", "bytes"), ("image/class/label", "int64")):
+        feature = features.get(name.encode())
+        if feature is None or not getattr(feature, kind).values:
+            raise ValueError(f"it has no {kind} feature {name}")
+        found.append(getattr(feature, kind).values[0])
+    return found[0], found[1]

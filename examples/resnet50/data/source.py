@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,29 +56,52 @@ class Source:
     layout: str
     train: Split
     validation: Split | None
+    first_label: int = 0  # what the files call class 0
+    folder_names: tuple[str, ...] = ()
+    skipped_files: int = 0
+    format_1_train: Split | None = None  # if fewer images were listed then
 
     @property
     def num_classes(self) -> int:
         return int(self.train.labels.max()) + 1
 
     @property
+    def class_names(self) -> list[str]:
+        """In the order of the model's outputs."""
+        return list(
+            self.folder_names or (str(self.first_label + n) for n in range(self.num_classes))
+        )
+
+    @property
     def default_image_size(self) -> int:
         return 32 if isinstance(self.train.images, np.ndarray) else 224
 
     def describe(self) -> str:
-        held_out = f" and {len(self.validation.labels)} validation" if self.validation else ""
-        return (
-            f"{self.layout}, {len(self.train.labels)} training{held_out} images, "
-            f"{self.num_classes} classes"
+        text = (
+            f"{self.layout}, {self.num_classes} classes, {len(self.train.labels)} training images"
         )
+        if self.validation:
+            text += f"; {len(self.validation.labels)} for validation, from {self.validation.origin}"
+        return text
 
-    def check_labels(self, first_label: int = 0) -> None:
-        """Refuses labels out of range. `first_label` is what the files call class 0."""
-        _check_range(self.train, _MAX_CLASSES, first_label)
+    def for_checksum(self, checksum: object) -> "Source":
+        """As it was listed for a run with this checksum."""
+        earlier = self.format_1_train
+        if earlier is None or earlier.checksum() != checksum:
+            return self
+        more = len(self.train.labels) - len(earlier.labels)
+        warn(
+            f"this run goes on with the images that it began with; a new one would have {more} more"
+        )
+        return replace(self, train=earlier)
+
+    def check_labels(self) -> None:
+        """Refuses labels out of range."""
+        _check_range(self.train, _MAX_CLASSES, self.first_label)
         if self.num_classes < 2:
             raise RunError(f"{self.train.origin} holds one class; training needs at least two")
         if self.validation:
-            _check_range(self.validation, self.num_classes, first_label)
+            _check_range(self.validation, self.num_classes, self.first_label)
         if unused := self.num_classes - len(np.unique(self.train.labels)):
             warn(
                 f"the largest label in {self.train.origin} makes {self.num_classes} classes, "
