@@ -48,7 +48,7 @@ def main() -> int:
     if any(status not in (0, _NO_GPU) for status in statuses):
         return 1
     if options.page or not options.cpu:
-        page.replace("gpu", text, options.page or page.DOCS / "performance.md")
+        page.replace("gpu", text, options.page or page.PAGE)
     return 0
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import page
+import settings
 import steps
 
 from keras_fastnorm import cgroups, convert
 from keras_fastnorm.cli import workloads
 from keras_fastnorm.cli.contenders import Contender
-from keras_fastnorm.cli.pairing import ratio
+from keras_fastnorm.native import library
+from keras_fastnorm.timing.pairing import ratio
 
 MODELS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
 _PEERS = {"ONNX Runtime": "onnxruntime_step", "OpenVINO": "openvino_step"}
@@ -73,25 +75,28 @@ def _export(model: keras.Model, path: str) -> None:
 
 def _prediction_row(name: str, path: str, size: int) -> list[object]:
     own = {"name": name, "batch_size": size}
-    # With oneDNN, stock's batch of one falls to a reference kernel on some CPUs.
-    entries = {
-        "stock": Contender(
-            "inference:keras_step",
-            own | {"fused": False},
-            {"TF_ENABLE_ONEDNN_OPTS": str(int(size > 1))},
-        )
+    sides = {
+        s: Contender("inference:keras_step", own | {"fused": s == "fused"}) for s in steps.SIDES
     }
-    entries |= steps.on_and_off({"fused": Contender("inference:keras_step", own | {"fused": True})})
+    entries = settings.on_and_off(sides)
+    if size == 1 and library.require().isa == "avx2":  # there oneDNN takes minutes for one image
+        del entries["stock on"]
     for peer, function in _PEERS.items():
         entries[peer] = Contender(f"inference:{function}", {"path": path, "batch_size": size})
     found = steps.race(entries, 7)
-    np.testing.assert_allclose(
-        [r.first_loss for r in found.values()], found["stock"].first_loss, 1e-3
-    )
+    stock, fused = (found[settings.better(found, side)] for side in steps.SIDES)
+    np.testing.assert_allclose([r.first_loss for r in found.values()], stock.first_loss, 1e-3)
     best = min((found[peer].seconds for peer in _PEERS), key=statistics.median)
-    times = [f"{1000 * statistics.median(result.seconds):,.1f}" for result in found.values()]
-    shares = [ratio(best, found[f"fused {setting}"].seconds) for setting in ("on", "off")]
-    return [name, size, times[0], " / ".join(times[1:3]), *times[3:], *shares]
+    both = found["fused on"], found["fused off"]
+    cells = [
+        name,
+        size,
+        steps.ms(stock),
+        steps.ms(*both),
+        f"**{ratio(stock.seconds, fused.seconds)}**",
+    ]
+    cells += [steps.ms(found[peer]) for peer in _PEERS]
+    return [*cells, *(ratio(best, own.seconds) for own in both)]
 
 
 def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)) -> str:
@@ -101,15 +106,9 @@ def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)
             model, path = _model(name), str(Path(folder, "model.onnx"))
             _export(model, path)
             rows += [_prediction_row(name, path, size) for size in sizes]
-    header = [
-        "model",
-        "batch",
-        "stock, ms",
-        "fused, ms, oneDNN on / off",
-        *(f"{p}, ms" for p in _PEERS),
-    ]
-    header += ["our speed over the faster peer's, oneDNN on", "off"]
-    return f"{steps.where()}\n\n{page.table(header, rows)}"
+    header = ["model", "batch", "stock, ms", "fused, ms, on / off", "speed-up"]
+    header += [*(f"{p}, ms" for p in _PEERS), "our speed over the faster peer's, on", "off"]
+    return page.table(header, rows)
 
 
 def head_step(name: str, fused: bool) -> Callable[[], float]:
@@ -118,13 +117,13 @@ def head_step(name: str, fused: bool) -> Callable[[], float]:
     backbone.trainable = False
     images = keras.Input((224, 224, 3))
     model = keras.Model(images, keras.layers.Dense(10, "softmax")(backbone(images, training=False)))
-    return workloads.training_step(model, workloads.Workload(name, 16), fused)
+    return workloads.Step(model, workloads.Workload(name, 16), fused)
 
 
 def head() -> str:
     rows = []
     for name in MODELS:
         side = functools.partial(Contender, "inference:head_step")
-        sides = {s: side({"name": name, "fused": s == "fused"}) for s in ("stock", "fused")}
+        sides = {s: side({"name": name, "fused": s == "fused"}) for s in steps.SIDES}
         rows.append([name, *steps.with_either_setting(sides)])
-    return f"At batch 16. {steps.where()}\n\n{page.table(['model', *steps.EITHER_SETTING], rows)}"
+    return page.table(["model", *steps.EITHER_SETTING], rows)

@@ -1,41 +1,32 @@
 """The trainers' input: its JPEG rate against the model's, and its memory on ten times the images.
 
-python benchmarks/input_pipeline.py [--images 1000] [--rounds 3]
-
 The JPEGs are generated, with about ImageNet's mean dimensions and file size. They are read from the
-page cache, so the rate is that of decoding, cropping and resizing, not of a disk. Needs Pillow.
+page cache, so the rate is that of decoding, cropping and resizing, not of a disk.
 """
 
-import argparse
 import io
 import multiprocessing
-import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-# As the trainers set them, before TensorFlow is imported.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-
+import networks
 import numpy as np
+import page
 import tensorflow as tf
 from PIL import Image
-from resnet50 import data, recipe, summary
+from resnet50 import data
 from resnet50.data.pipeline import Pipeline
-from resnet50.model import build_resnet50
-from resnet50.options import LossScale
 
-import keras_fastnorm as fastnorm
+from keras_fastnorm.batch_size import memory
 
 _CLASSES = 10
 _WIDTH, _HEIGHT = 500, 375
 _DIFFERENT_JPEGS = 50
+_IMAGES, _BATCH = 320, 16
 
 
 def draw_jpeg(random: np.random.Generator) -> bytes:
@@ -65,33 +56,18 @@ def write_records(root: Path, jpegs: list[bytes], count: int) -> None:
             writer.write(example.SerializeToString())
 
 
-def batches(root: Path, image_size: int, batch_size: int) -> tf.data.Dataset:
-    source = data.load(root, with_validation=False)
-    return Pipeline(source, image_size, batch_size, seed=0).train_batches()
+def batches(root: Path) -> tf.data.Dataset:
+    return Pipeline(data.load(root, with_validation=False), 224, _BATCH, seed=0).train_batches()
 
 
-def read(dataset: tf.data.Dataset, steps: int) -> None:
-    for _ in dataset.take(steps):
+def read(dataset: tf.data.Dataset, images: int) -> None:
+    for _ in dataset.take(images // _BATCH):
         pass
 
 
-def peak_after_an_epoch(root: Path, count: int, image_size: int, batch_size: int) -> float:
-    read(batches(root, image_size, batch_size), -(-count // batch_size))
-    return summary.peak_memory_mb()
-
-
-def training_step(image_size: int, batch_size: int) -> Callable[[], object]:
-    """A warmed-up step of the fused model, on a batch that is already in memory."""
-    precision = fastnorm.setup().precision
-    model = build_resnet50(1000, image_size, fastnorm=True)
-    loss_scale: LossScale = "dynamic" if precision == "mixed_float16" else None
-    optimizer = fastnorm.FusedOptimizer(recipe.build_optimizer(batch_size, 1000, loss_scale))
-    model.compile(optimizer, loss=recipe.cross_entropy(0.0), jit_compile=False)
-    images = tf.random.normal((batch_size, image_size, image_size, 3))
-    labels = tf.range(batch_size) % 1000
-    for _ in range(2):
-        model.train_on_batch(images, labels)
-    return lambda: model.train_on_batch(images, labels)
+def peak_after_an_epoch(root: Path, images: int) -> float:
+    read(batches(root), images)
+    return memory.peak_mb()
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -100,70 +76,33 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def report_rate(
-    root: Path, step: Callable[[], object], arguments: argparse.Namespace, layout: str
-) -> None:
-    size = arguments.batch_size
-    dataset, steps = batches(root, arguments.image_size, size), -(-arguments.images // size)
-    read(dataset, 2)
+def rates(root: Path, step: Callable[[], object]) -> list[str]:
+    dataset = batches(root)
+    read(dataset, 2 * _BATCH)
     # The two take turns, so that a drift in the machine's speed touches both. Each round starts
     # a new iterator, so that nothing is decoded ahead during the model's turn.
-    rounds = [
-        (steps * size / seconds(read, dataset, steps), size / seconds(step))
-        for _ in range(arguments.rounds)
-    ]
-    decoded, consumed = map(statistics.median, zip(*rounds, strict=True))
-    ratios = [pipeline / model for pipeline, model in rounds]
-    print(
-        f"{layout}: pipeline {decoded:.0f} images/s, model {consumed:.1f} images/s, ratio "
-        f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})",
-        flush=True,
-    )
+    rounds = [(_IMAGES / seconds(read, dataset, _IMAGES), _BATCH / seconds(step)) for _ in range(3)]
+    return [f"{statistics.median(own):.0f}" for own in zip(*rounds, strict=True)]
 
 
-def report_memory(roots: dict[int, Path], arguments: argparse.Namespace, layout: str) -> None:
-    peaks = []
-    for count, root in roots.items():
-        # A process's peak never falls, so each size gets a new process.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            sizes = count, arguments.image_size, arguments.batch_size
-            peak = pool.submit(peak_after_an_epoch, root, *sizes).result()
-        peaks.append(f"{peak:.0f} MiB after {count} images")
-    print(f"{layout}: peak memory {', '.join(peaks)}", flush=True)
+def peak(root: Path, images: int) -> str:
+    # A process's peak never falls, so each size gets a new process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return f"{pool.submit(peak_after_an_epoch, root, images).result():,.0f}"
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--images", type=positive, default=1000, help="in the smaller set")
-    parser.add_argument("--rounds", type=positive, default=3)
-    parser.add_argument("--image_size", type=positive, default=224)
-    parser.add_argument("--batch_size", type=positive, default=16)
-    arguments = parser.parse_args()
-    if arguments.images < _CLASSES:
-        parser.error(f"--images must be at least {_CLASSES}")
-
-    random = np.random.default_rng(0)
+def table() -> str:
+    random, rows = np.random.default_rng(0), []
     jpegs = [draw_jpeg(random) for _ in range(_DIFFERENT_JPEGS)]
-    print(
-        f"JPEGs of {_WIDTH}x{_HEIGHT} and {statistics.fmean(map(len, jpegs)) / 1000:.0f} kB; "
-        f"ResNet-50 at {arguments.image_size} px, batch {arguments.batch_size}",
-        flush=True,
-    )
-    step = training_step(arguments.image_size, arguments.batch_size)
-    for layout, write in (("class folders", write_folders), ("TFRecords", write_records)):
+    step = networks.own_step(True, model="example", batch_size=_BATCH)
+    step(), step()
+    for layout, write in (("Class folders", write_folders), ("TFRecords", write_records)):
         with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-            roots = {arguments.images: Path(small), 10 * arguments.images: Path(large)}
-            for count, root in roots.items():
+            roots = {Path(small): _IMAGES, Path(large): 10 * _IMAGES}
+            for root, count in roots.items():
                 write(root, jpegs, count)
-            report_rate(Path(small), step, arguments, layout)
-            report_memory(roots, arguments, layout)
-
-
-if __name__ == "__main__":
-    main()
+            rows.append(
+                [layout, *rates(Path(small), step), ", ".join(map(peak, roots, roots.values()))]
+            )
+    header = ["layout", "decoded, images/s", "consumed, images/s"]
+    return page.table([*header, f"peak MiB after {_IMAGES} and {10 * _IMAGES:,} images"], rows)

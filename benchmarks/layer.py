@@ -1,5 +1,6 @@
 """Norm + ReLU, forward and backward, against its peers and the memory's bandwidth."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from typing import Any
 
 import keras
 import page
+import settings
 import tensorflow as tf
 import tf_keras
 import torch
 
 from keras_fastnorm import FusedBatchNormalization
-from keras_fastnorm.cli import pairing
+from keras_fastnorm.timing import pairing
 
 SHAPES = ((32, 56, 56, 256), (32, 28, 28, 128), (32, 7, 7, 2048))
 # Forward: read x twice and write y. Backward: read x and dy twice and write dx.
@@ -34,7 +36,7 @@ def _traced(forward: Callable[[Any], Any], weights: Callable[[], Any], x: Any, d
     return lambda: both(x, dy)
 
 
-def _steps(shape: tuple[int, ...]) -> dict[str, Step]:
+def _steps(shape: tuple[int, ...]) -> tuple[dict[str, Step], None]:
     x, dy = tf.random.normal(shape), tf.random.normal(shape)
 
     def of(norm: Any, after: Callable[[Any], Any] = tf.nn.relu) -> Step:
@@ -57,13 +59,13 @@ def _steps(shape: tuple[int, ...]) -> dict[str, Step]:
         "FusedBatchNormV3": _traced(raw, lambda: affine, x, dy),
         "PyTorch": lambda: torch.autograd.grad(module(torch_x).relu_(), sources, torch_dy),
         "c = a + b": lambda: torch.add(plain, torch_dy, out=out),
-    }
+    }, None
 
 
 def table() -> str:
     rows, note = [], ""
     for shape in SHAPES:
-        times = pairing.alternate({n: pairing.timer(s) for n, s in _steps(shape).items()}, 11)
+        times, _ = settings.small_steps(functools.partial(_steps, shape), 7)
         ms = {name: 1000 * statistics.median(values) for name, values in times.items()}
         cells = [f"{ms[p]:.1f} ms; {pairing.ratio(times[p], times['fused'])}" for p in _PEERS]
         rows.append(["x".join(map(str, shape)), f"**{ms['fused']:.1f} ms**", *cells])

@@ -25,8 +25,6 @@ def _top1(trainer: str, flag: str) -> str:
 def table() -> str:
     if not Path(_DATA).is_dir():
         sys.exit(f"{_DATA} is missing. Install dataset-fashion-mnist, or set FASHION_MNIST_DIR.")
-    rows = [
-        [f"`{trainer}`", _top1(trainer, "--nofastnorm"), _top1(trainer, "--fastnorm")]
-        for trainer in ("resnet50_fit.py", "resnet50_ctl.py")
-    ]
-    return page.table(["trainer", "top-1 with `--nofastnorm`", "top-1"], rows)
+    runs = [("resnet50_fit.py", "--nofastnorm")]
+    runs += [(trainer, "--fastnorm") for trainer in ("resnet50_fit.py", "resnet50_ctl.py")]
+    return page.table(["command", "top-1"], [[f"`{' '.join(run)}`", _top1(*run)] for run in runs])

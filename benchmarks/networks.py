@@ -1,6 +1,5 @@
 """Networks for the benchmarks that `keras.applications` lacks, and steps that train them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -129,29 +128,13 @@ def vit() -> keras.Model:
     return keras.Model(images, layers.Dense(1000, "softmax")(x))
 
 
-def own_step(fused: bool, name: str, batch_size: int, optimizer: str = "") -> Callable[[], float]:
-    keras.utils.set_random_seed(0)
-    chosen = keras.optimizers.get(optimizer) if optimizer else None
-    return workloads.training_step(globals()[name](), Workload(name, batch_size), fused, chosen)
-
-
-def example_step(fused: bool, **fields: Any) -> Callable[[], float]:
-    """The trainers' ResNet-50, as with and without `--nofastnorm`."""
-    from resnet50.model import build_resnet50
-
+def own_step(fused: bool, **fields: Any) -> workloads.Step:
+    """The model named "example" is the trainers' ResNet-50, as with and without `--nofastnorm`."""
     workload = Workload(**fields)
     keras.utils.set_random_seed(0)
-    model = build_resnet50(1000, workload.image_size or 224, fastnorm=fused)
-    return workloads.training_step(model, workload, fused)
+    if workload.model == "example":
+        from resnet50.model import build_resnet50
 
-
-def step_without_norms(**fields: Any) -> Callable[[], float]:
-    def copy(layer: Any) -> Any:
-        return (lambda x, **_: x) if isinstance(layer, layers.BatchNormalization) else layer
-
-    workload = Workload(**fields)
-    model = workloads.load(workload, fused=False)
-    bare = keras.models.clone_model(
-        model, clone_function=lambda layer: layer, call_function=lambda f, *a, **k: copy(f)(*a, **k)
-    )
-    return workloads.training_step(bare, workload, fused=False)
+        return workloads.Step(build_resnet50(1000, 224, fastnorm=fused), workload, fused)
+    optimizer = keras.optimizers.AdamW() if workload.model == "transformer" else None
+    return workloads.Step(globals()[workload.model](), workload, fused, optimizer)

@@ -10,18 +10,18 @@ from unittest import mock
 
 import keras
 import page
+import settings
 import tensorflow as tf
 import torch
 
 from keras_fastnorm import FusedOptimizer
 from keras_fastnorm.batch_size import memory
-from keras_fastnorm.cli import pairing
+from keras_fastnorm.timing import pairing
 
 _ = functools.partial
 _CASES: dict[str, tuple[Callable[[], Any], Callable[..., Any] | None]] = {
     "SGD with momentum": (_(keras.optimizers.SGD, momentum=0.9), _(torch.optim.SGD, momentum=0.9)),
     "Adam": (keras.optimizers.Adam, torch.optim.Adam),
-    "AdamW": (keras.optimizers.AdamW, torch.optim.AdamW),
     "AdamW, global_clipnorm, EMA": (
         _(keras.optimizers.AdamW, global_clipnorm=1.0, use_ema=True),
         None,
@@ -76,27 +76,30 @@ def _gpu_route_table(gradients: list[tf.Tensor]) -> str:
     return page.table(["optimizer", "stock", "fused"], rows)
 
 
-def table() -> str:
-    shapes = [w.shape for w in keras.applications.ResNet50(weights=None).trainable_weights]
-    gradients = [tf.random.normal(shape) for shape in shapes]
+def _gradients() -> list[tf.Tensor]:
+    weights = keras.applications.ResNet50(weights=None).trainable_weights
+    return [tf.random.normal(weight.shape) for weight in weights]
+
+
+def _steps(name: str) -> tuple[settings.Steps, list[str]]:
+    (make, make_torch), gradients = _CASES[name], _gradients()
     _Side(FusedOptimizer("adam"), gradients[:2])  # the first trace loads libraries
-    rows = []
-    for name, (make, make_torch) in _CASES.items():
-        fused, stock = _Side(FusedOptimizer(make()), gradients), _Side(make(), gradients)
-        steps = {"fused": fused.graph, "stock": stock.graph}
-        steps |= {"fused eager": fused.eager, "stock eager": stock.eager}
-        if make_torch:
-            steps["torch"] = _torch_step(make_torch, gradients)
-        times = pairing.alternate({n: pairing.timer(s) for n, s in steps.items()}, 7)
+    fused, stock = _Side(FusedOptimizer(make()), gradients), _Side(make(), gradients)
+    steps = {"fused": fused.graph, "stock": stock.graph}
+    steps |= {"fused eager": fused.eager, "stock eager": stock.eager}
+    if make_torch:
+        steps["torch"] = _torch_step(make_torch, gradients)
+    return steps, [f"{stock.tracing:.2f} → {fused.tracing:.2f}", f"{fused.extra_mb:.0f}"]
+
+
+def table() -> str:
+    rows, gradients = [], _gradients()
+    for name in _CASES:
+        times, facts = settings.small_steps(functools.partial(_steps, name), 5)
         cell = functools.partial(_cell, times)
-        share = fused.tracing / stock.tracing
+        peer = cell("torch", "fused") if "torch" in times else "no such option"
         rows.append(
-            [
-                *(name, cell("stock", "fused"), cell("stock eager", "fused eager")),
-                cell("torch", "fused") if make_torch else "no such option",
-                f"{stock.tracing:.2f} → {fused.tracing:.2f} ({share:.2f}x)",
-                f"{fused.extra_mb:.0f}",
-            ]
+            [name, cell("stock", "fused"), cell("stock eager", "fused eager"), peer, *facts]
         )
     header = ["optimizer", "graph, ms", "eager, ms", "PyTorch `fused=True` → our graph, ms"]
     return "\n\n".join(
@@ -110,7 +113,7 @@ def table() -> str:
     )
 
 
-def embedding() -> str:
+def _embedding_steps() -> tuple[settings.Steps, None]:
     """Steps of a model that is little else than its table, so that they time its update."""
 
     def step(wrap: Callable[[Any], Any]) -> Callable[[], object]:
@@ -120,8 +123,11 @@ def embedding() -> str:
         return lambda: model.train_on_batch(tokens, targets)
 
     tokens, targets = tf.random.uniform((256, 20), 0, 100_000, tf.int32), tf.zeros((256, 1))
-    timers = {n: pairing.timer(step(w)) for n, w in zip(("stock", "fused"), _WRAPS, strict=True)}
-    cell = _cell(pairing.alternate(timers, 11), "stock", "fused")
+    return dict(zip(("stock", "fused"), map(step, _WRAPS), strict=True)), None
+
+
+def embedding() -> str:
+    cell = _cell(settings.small_steps(_embedding_steps, 11)[0], "stock", "fused")
     return page.table(["optimizer", "table", "step, ms"], [["Adam", "100,000 x 64", cell]])
 
 

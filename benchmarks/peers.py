@@ -30,9 +30,8 @@ def tf_keras_step(**fields: Any) -> Callable[[], float]:
 
 def torch_step(**fields: Any) -> Callable[[], float]:
     workload = workloads.Workload(**fields)
-    return plain_step(
-        workloads.load(workload, fused=False), *map(torch.from_numpy, _batch(workload))
-    )
+    x, y = map(torch.from_numpy, _batch(workload))
+    return plain_step(workloads.load(workload, fused=False), x, y, compiled=workload.mode == "xla")
 
 
 def plain_step(

@@ -1,8 +1,8 @@
-"""Measures, and rewrites the tables and the chart of docs/performance.md.
+"""Measures, and rewrites the tables and the chart of docs/performance.md and the README.
 
 python benchmarks/run.py [SECTION ...]
 
-All sections take about 90 minutes on two cores, and 16 GB. Nothing else should run meanwhile.
+All sections take about 80 minutes on two cores, and 20 GB. Nothing else should run meanwhile.
 """
 
 import argparse
@@ -18,21 +18,22 @@ _ROOT = Path(__file__).resolve().parents[1]
 # Each gives its part of the page.
 SECTIONS = {
     "machine": "steps:machine",
-    "applications": "steps:applications",
-    "layer-types": "steps:layer_types",
-    "growth": "steps:growth",
+    "training": "steps:training",
+    "peers": "steps:peers",
+    "batches": "steps:batches",
+    "modes": "steps:modes",
+    "bfloat16": "steps:bfloat16",
     "prediction": "inference:prediction",
     "head": "inference:head",
-    "embedding": "optimizer:embedding",
-    "modes": "steps:modes",
-    "batches": "steps:batches",
-    "no-norms": "steps:without_norms",
     "backends": "steps:backends",
-    "against-tensorflow": "steps:against_tensorflow",
+    "xla": "xla_costs:table",
+    "host-work": "host_work:table",
     "layer": "layer:table",
     "optimizer": "optimizer:table",
-    "xla": "xla_costs:table",
+    "embedding": "optimizer:embedding",
     "learning": "learning:table",
+    "input": "input_pipeline:table",
+    "headline": "headline:table",  # the README's
 }
 
 
@@ -46,15 +47,16 @@ def main() -> None:
         statuses = [subprocess.run([sys.executable, __file__, name]).returncode for name in names]
         sys.exit(any(statuses))
 
-    # Both sides get oneDNN, which TensorFlow reads when it is imported.
+    # TensorFlow reads these when it is imported. `settings` gives contenders their own.
     os.environ |= {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
     os.environ["KERAS_BACKEND"] = "jax" if names == ["xla"] else "tensorflow"
     if names == ["xla"]:
         os.environ["KERAS_FASTNORM_ROUTE"] = "portable"
     os.environ["PYTHONPATH"] = os.pathsep.join(str(_ROOT / d) for d in ("benchmarks", "examples"))
+    sys.path.append(str(_ROOT / "examples"))
     text = pkgutil.resolve_name(SECTIONS[names[0]])()
     print(text, flush=True)
-    page.replace(names[0], text)
+    page.replace(names[0], text, _ROOT / "README.md" if names == ["headline"] else page.PAGE)
 
 
 if __name__ == "__main__":

@@ -52,10 +52,12 @@ def test_a_section_replaces_only_its_part_of_the_page(tmp_path, monkeypatch):
     import page
 
     path = tmp_path / "page.md"
-    path.write_text(original := (page.DOCS / "performance.md").read_text())
+    original = page.PAGE.read_text() + (FOLDER.parent / "README.md").read_text()
+    path.write_text(original)
     sections = runpy.run_path(str(FOLDER / "run.py"))["SECTIONS"]
     for name in sections:
         page.replace(name, page.table(["new"], [[name]]), path)
+        assert page.read(name, path) == [{"new": name}]
     assert path.read_text().count("| new |") == len(sections)
     assert path.read_text().count("\n#") == original.count("\n#")
     with pytest.raises(ValueError, match="nothing"):
