@@ -1,12 +1,17 @@
 import os
 import shutil
+from collections import defaultdict
+from importlib import metadata
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 if os.environ.get("KERAS_BACKEND") == "jax":
     # These tests compile thousands of tiny programs. This leaves XLA's own passes on.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    flags = "--xla_backend_optimization_level=0"
+    if metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 if os.environ.get("KERAS_BACKEND") == "torch" and not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -36,6 +41,22 @@ if BACKEND == "tensorflow":
 else:
     collect_ignore = ["tensorflow_backend", "examples", "benchmarks"]
     collect_ignore.append("torch_backend" if BACKEND == "jax" else "jax_backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `crossed` test, enough cases stay quick to use each value once. The rest are slow."""
+    tests = defaultdict(dict)
+    for item in items:
+        if item.get_closest_marker("crossed") and not item.get_closest_marker("slow"):
+            tests[item.function][item] = {(k, id(v)) for k, v in item.callspec.params.items()}
+    for cases in tests.values():
+        unused = set().union(*cases.values())
+        while unused:
+            gains = {item: len(values & unused) for item, values in cases.items()}
+            unused -= cases.pop(max(gains, key=gains.get))
+        for item in cases:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,16 @@ SHAPES = [(), (1,), (7,), (3, 3, 2, 5), (0,), (130, 131)]
 if BACKEND == "jax":  # it compiles each op for each shape, and runs no kernel of ours
     SHAPES = [(2, 5)] * 6
 RULES = pytest.mark.parametrize("make", WITH_KERNEL.values(), ids=WITH_KERNEL)
+# For all options at once, with which an eager step on JAX compiles a branch each time.
+COSTLY_RULES = pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(
+            make, id=name, marks=[pytest.mark.slow] * (BACKEND == "jax" and name != "adam")
+        )
+        for name, make in WITH_KERNEL.items()
+    ],
+)
 OPTIONS = {
     "clipnorm": {"clipnorm": 2.0},
     "clipvalue": {"clipvalue": 0.5},

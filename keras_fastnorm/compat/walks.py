@@ -27,17 +27,19 @@ def flatten(layer: keras.Layer, include_self: bool = True, recursive: bool = Tru
 def trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
     if type(layer).trainable_weights is not keras.Layer.trainable_weights or not layer.trainable:
         return list(layer.trainable_weights)
-    weights = _weights(layer)
+    weights = _weights([layer])
     return [w for w in dict(zip(map(id, weights), weights, strict=True)).values() if w._trainable]
 
 
-def _weights(layer: keras.Layer) -> list[keras.Variable]:
+def _weights(layers: list[keras.Layer]) -> list[keras.Variable]:
     """With repeats."""
-    if type(layer).weights is not keras.Layer.weights:
-        return list(layer.weights)
-    found = [*layer._trainable_variables, *layer._non_trainable_variables]
-    for child in layer._layers:
-        found += _weights(child)
+    found: list[keras.Variable] = []
+    for layer in layers:
+        if type(layer).weights is not keras.Layer.weights:
+            found += layer.weights
+        else:
+            found += [*layer._trainable_variables, *layer._non_trainable_variables]
+            found += _weights(layer._layers) if layer._layers else []
     return found
 
 

@@ -99,7 +99,7 @@ class _Pass:
             values[id(operand)] if isinstance(operand, keras.KerasTensor) else operand
             for operand in (first, block.residual, others[0] if others else None)
         ]
-        if not all(_is_plain(each) for each in operands if each is not None) or x is None:
+        if x is None or not all([_is_plain(each) for each in operands if each is not None]):
             return 0
         training = block.norm and graph_api.training_for(block.norm.node, self._wrap)
         backlog = self._backlog if self._situation else None

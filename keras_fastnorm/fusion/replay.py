@@ -92,13 +92,13 @@ def _is_stored(spec: Any) -> bool:
 
 
 def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
-    made: Outcome | None = Outcome(given.x, block)
+    made: Outcome | None
     if block.producer and known.producer:
         kernel, spec, choice = known.producer
         made = run_producer.finished(block, kernel, spec.but(**_fed(given)))
         ledger.note_choice(block.producer.operation, choice)
-    elif block.producer:
-        made = run_producer.produce(block, given)
+    else:
+        made = run_producer.produce(block, given) if block.producer else Outcome(given.x, block)
     if made is None or block.norm is None or made.ended:
         return made
     if known.norm is None:  # the producer ran it then, when no gradient was wanted

@@ -315,7 +315,6 @@ def test_a_peak_below_an_earlier_one_is_seen():
     assert start + 60 < peak < memory.peak_mb() - 100
 
 
-LARGE_ROOM = pytest.param(2000, marks=pytest.mark.slow)
 CONV_NET = """
     import os, sys
     if os.environ["KERAS_BACKEND"] != "tensorflow":
@@ -336,7 +335,8 @@ CONV_NET = """
 
 
 @on_linux
-@pytest.mark.parametrize("room_mb", [700] * (BACKEND == "tensorflow") + [LARGE_ROOM])
+@pytest.mark.slow
+@pytest.mark.parametrize("room_mb", [700] * (BACKEND == "tensorflow") + [2000])
 def test_the_answer_trains_within_the_limit_and_uses_most_of_it(room_mb):
     search = """
     limit = memory.resident_mb() + int(sys.argv[1])

@@ -103,6 +103,7 @@ def halved(call, seen):
 
 @pytest.mark.parametrize("name", ["conv", "pad", "depthwise", "norm", "relu"])
 @pytest.mark.parametrize("first", ["convert", "wrap"])
+@pytest.mark.crossed
 def test_a_wrapped_call_sees_the_output_counts_and_stays(name, first):
     model, stock = used_twins(unit) if first == "convert" else twins(unit, exact=True)
     seen = [], []

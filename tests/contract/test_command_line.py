@@ -160,6 +160,7 @@ def test_an_unknown_model(model, message, capsys):
 
 
 @on_tensorflow
+@pytest.mark.slow
 def test_a_file_that_is_no_model(tmp_path, capsys):
     (tmp_path / "m.keras").write_text("not a zip")
     assert main(["bench", f"--model={tmp_path / 'm.keras'}"]) == 2

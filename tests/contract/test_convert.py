@@ -192,6 +192,7 @@ def compiled(**options):
 
 
 @pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.crossed
 def test_the_callback_converts_a_model_that_was_fitted_before(route, eager, capsys):
     model, stock = compiled(run_eagerly=eager), compiled(run_eagerly=eager)
     fit(model), fit(stock)

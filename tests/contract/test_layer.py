@@ -36,6 +36,7 @@ SHAPE = (4, 3, 5, 6)
     ],
 )
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.crossed
 def test_ranks_and_axes(route, shape, axis, training):
     pair = NormPair(shape, "relu", axis=axis)
     pair.check(normal(shape, mean=1, deviation=2), training=training)

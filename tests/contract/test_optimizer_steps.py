@@ -9,7 +9,16 @@ from conftest import ROUTES
 from exact_updates import Exact
 from keras import ops
 from keras.optimizers import LossScaleOptimizer
-from optimizer_table import ALL_OPTIONS, EVERYTHING, RULES, SHAPES, WITH_KERNEL, Twins, adam
+from optimizer_table import (
+    ALL_OPTIONS,
+    COSTLY_RULES,
+    EVERYTHING,
+    RULES,
+    SHAPES,
+    WITH_KERNEL,
+    Twins,
+    adam,
+)
 from support import BACKEND, BEST_ROUTE, assert_close, normal, optimizer_route, to_numpy
 
 from keras_fastnorm import FusedOptimizer, optimizers
@@ -32,6 +41,7 @@ LONG_ROUTES = ["portable"] if BACKEND == "jax" else LONG_ROUTES
 
 @RULES
 @pytest.mark.parametrize("route", LONG_ROUTES, indirect=True)
+@pytest.mark.crossed
 def test_fifty_steps(route, make):
     Twins(lambda: make(0.01)).run(50, traced=True).check(route)
 
@@ -93,11 +103,12 @@ def test_a_subclass_keeps_its_other_overrides(route, cls, scaler):
 
 @ALL_OPTIONS
 @TRACED
+@pytest.mark.crossed
 def test_options(route, options, traced):
     Twins(adam(epsilon=0.1, **options)).run(7, traced=traced).check(route)
 
 
-@RULES
+@COSTLY_RULES
 def test_all_options_at_once(make):
     Twins(lambda: make(**EVERYTHING)).run(7).check(BEST_ROUTE)
 
@@ -154,6 +165,7 @@ def inside(scaler):
     "options", [{}, {**EVERYTHING, "loss_scale_factor": None}], ids=["", "all"]
 )
 @TRACED
+@pytest.mark.crossed
 def test_loss_scaling(route, wrap, options, traced):
     def make():
         return LossScaleOptimizer(adam(epsilon=0.1, **options)(), 1024.0, dynamic_growth_steps=3)

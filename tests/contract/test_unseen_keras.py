@@ -7,7 +7,7 @@ import keras
 import pytest
 from keras import layers
 from models import residual, twins
-from optimizer_table import EVERYTHING, RULES, Twins
+from optimizer_table import COSTLY_RULES, EVERYTHING, Twins
 from support import (
     BACKEND,
     BEST_ROUTE,
@@ -70,7 +70,7 @@ def test_an_unchanged_release_stays_fast_and_quiet():
     assert_close(model.weights, fitted().weights)
 
 
-@RULES
+@COSTLY_RULES
 def test_every_rule_passes_its_check(make):
     Twins(lambda: make(**EVERYTHING), [(3,)]).run(3).check(BEST_ROUTE)
 

@@ -37,9 +37,9 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("trainer", "fault", "status", "step"),
     [
-        ("fit", "SIGKILL:step:3", -signal.SIGKILL, 2),
         ("ctl", "SIGKILL:save:70", -signal.SIGKILL, 2),
         ("fit", "SIGTERM:step:3", 143, 3),
+        pytest.param("fit", "SIGKILL:step:3", -signal.SIGKILL, 2, marks=slow),
         pytest.param("ctl", "SIGKILL:step:3", -signal.SIGKILL, 2, marks=slow),
         pytest.param("fit", "SIGKILL:save:20", -signal.SIGKILL, 0, marks=slow),
         pytest.param("fit", "SIGKILL:export:1", -signal.SIGKILL, 5, marks=slow),

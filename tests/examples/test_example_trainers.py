@@ -51,10 +51,8 @@ def test_the_speed_and_evaluation_flags_keep_stock_fits_results(
     assert_same_run(tmp_path, reference.model_dir)
 
 
-@pytest.mark.parametrize(
-    ("trainer", "library"),
-    [("ctl", "--fastnorm"), pytest.param("fit", "--nofastnorm", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("trainer", "library"), [("ctl", "--fastnorm"), ("fit", "--nofastnorm")])
 def test_channels_first_keeps_stock_fits_results(tmp_path, reference, trainer, library):
     # As a command, which turns oneDNN on: Keras 3.12 needs it for this layout on a CPU.
     flags = (*reference.flags, "--data_format=channels_first", library)
@@ -214,6 +212,7 @@ def test_auto_says_when_nothing_fits(tmp_path, reference):
         prepare(tmp_path, *reference.flags, "--batch_size=auto", "--memory_limit_mb=1")
 
 
+@pytest.mark.slow
 def test_resnet50_trains_and_evaluates_on_a_messy_folder(tmp_path):
     root = write_files(write_folders(tmp_path / "data"), {"train/cat/broken.jpg": b"?"})
     summary, result = train("fit", tmp_path, f"--data_dir={root}", "--train_steps=3", *SMALL)

@@ -7,6 +7,7 @@ import sys
 
 import keras
 import numpy as np
+import pytest
 from PIL import Image
 from tiny_trainer import EXAMPLES
 
@@ -47,6 +48,7 @@ def test_finetune_ends_on_its_accuracy_and_its_file_with_no_warning(tmp_path):
     assert keras.saving.load_model(tmp_path / "m.keras", compile=False).output_shape == (None, 2)
 
 
+@pytest.mark.slow
 def test_finetune_names_a_missing_folder(tmp_path):
     result = run("finetune.py", tmp_path, "--data_dir=nowhere", status=1)
     assert "nowhere" in result.stderr.splitlines()[-1]

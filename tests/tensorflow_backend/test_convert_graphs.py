@@ -31,6 +31,7 @@ def traced_pass(model, *inputs, **options):
 
 
 @pytest.mark.parametrize("make", KINDS)
+@pytest.mark.crossed
 def test_traced_with_an_unknown_batch_size(route, make):
     model, stock = twins(make, exact=True)
     assert_close(traced_pass(convert(model), X), traced_pass(stock, X))
@@ -112,6 +113,7 @@ def test_rematerialized_layers(route):
 
 
 @pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
+@pytest.mark.slow
 def test_float16_under_a_strategy():
     losses = []
     for callbacks in ([FastNormCallback("mixed_float16")], []):
@@ -124,6 +126,11 @@ def test_float16_under_a_strategy():
     assert losses[0][-1] < losses[1][8] < losses[1][0]  # the first steps only find the scale
 
 
+@pytest.mark.parametrize(
+    "route",
+    ["native", *(pytest.param(r, marks=pytest.mark.slow) for r in ("framework", "portable"))],
+    indirect=True,
+)
 def test_the_callback_under_a_strategy(route):
     results = []
     for callbacks in ([FastNormCallback()], []):

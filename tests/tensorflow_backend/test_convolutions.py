@@ -178,6 +178,7 @@ def jacobian(model, x):
     "transform", [gradients, penalty, forward_mode, through_a_function, jacobian]
 )
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.crossed
 def test_transformations(transform, traced, our_kernels):
     model, stock = twins(mobile_block, exact=True)
     if transform is penalty:

@@ -45,6 +45,7 @@ def on_the_second():
     [{"use_ema": True, "global_clipnorm": 0.5}, pytest.param({}, marks=pytest.mark.slow)],
     ids=["all", ""],
 )
+@pytest.mark.crossed
 def test_weights_on_another_device(route, make, eager, options):
     def fitted(*callbacks):
         keras.utils.set_random_seed(0)

@@ -21,15 +21,15 @@ def trained(fused, policy):
     return model
 
 
-MODELS = {
-    "converted": (False, "float32"),
-    "fused": (True, "float32"),
-    "converted float16": (False, "mixed_float16"),
-    "fused bfloat16": (True, "mixed_bfloat16"),
-}
+MODELS = [
+    pytest.param((False, "float32"), id="converted"),
+    pytest.param((True, "float32"), id="fused", marks=pytest.mark.slow),
+    pytest.param((False, "mixed_float16"), id="converted float16", marks=pytest.mark.slow),
+    pytest.param((True, "mixed_bfloat16"), id="fused bfloat16"),
+]
 
 
-@pytest.fixture(scope="module", params=MODELS.values(), ids=MODELS)
+@pytest.fixture(scope="module", params=MODELS)
 def model(request):
     return trained(*request.param)
 

@@ -187,6 +187,7 @@ def called_as_a_function(layer, call):
     ],
 )
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.crossed
 def test_transformations(route, transform, traced):
     pair = NormPair(SHAPE, "relu")
     if transform is hessian_vector:

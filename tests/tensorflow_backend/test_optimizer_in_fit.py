@@ -49,6 +49,7 @@ CALLBACKS = {
     indirect=True,
 )
 @pytest.mark.parametrize("make", CALLBACKS.values(), ids=CALLBACKS)
+@pytest.mark.crossed
 def test_callbacks_work_with_no_retrace(route, make, tmp_path):
     results, traces = [], []
     for fused in (False, True):

@@ -54,6 +54,7 @@ def test_rules(make):
 
 
 @pytest.mark.parametrize("make", [adam(), keras.optimizers.RMSprop], ids=["op", "xla"])
+@pytest.mark.crossed
 def test_routes(route, make):
     check(make, route)
 
@@ -81,6 +82,7 @@ WRAPS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
+@pytest.mark.crossed
 def test_an_overflow_on_one_replica_skips_the_step_on_all(route, wrap):
     fused = Replicated(lambda: wrap(adam(epsilon=0.1)())).run(3, overflow_at=2)
     stock = Replicated(lambda: LossScaleOptimizer(adam(epsilon=0.1)(), 4.0)).run(2)

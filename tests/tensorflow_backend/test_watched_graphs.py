@@ -145,6 +145,7 @@ def as_a_graph():
 @pytest.mark.parametrize("flow", [in_cond, in_case, in_loop, in_function])
 @pytest.mark.parametrize("make", [as_a_graph, Parts])
 @pytest.mark.parametrize("batch", [None, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.crossed
 def test_a_gradient_penalty_through_control_flow(flow, make, batch):
     def penalty(model):
         body = lambda y: model(y, y) if make is Parts else model(y, training=True)  # noqa: E731

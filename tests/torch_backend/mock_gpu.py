@@ -3,7 +3,6 @@
 import collections
 import cProfile
 import json
-import pstats
 import re
 import subprocess
 import tempfile
@@ -164,7 +163,8 @@ def count_a_step(fused=True):
         "ops": counter.ops.total() - allocations,
         "launches": len(driver.launches),
         "allocations": allocations,
-        "calls": pstats.Stats(profile).total_calls,
+        # Of functions with one name and line, such as named tuples', pstats counts only one.
+        "calls": sum(entry.callcount for entry in profile.getstats()),
         "routes": sorted({row.route for row in keras_fastnorm.report(model)}),
     }
     print(json.dumps(found))

@@ -43,7 +43,9 @@ def check(capability, norms, updates, sample_norms=()):
             assert kernel["wide loads"] or narrow or only_sums, (case, kernel)
 
 
-@pytest.mark.parametrize(("index", "capability"), list(enumerate([75, 80, 90])))
+@pytest.mark.parametrize(
+    ("index", "capability"), [(0, 75), pytest.param(1, 80, marks=pytest.mark.slow), (2, 90)]
+)
 def test_each_kernel_compiles(index, capability):
     norms = [
         (DTYPES[index], 64, "relu", True, True),
