@@ -166,3 +166,14 @@ def twins(make, exact=False):
     keras.config.set_dtype_policy(policy)
     second.set_weights(first.get_weights())
     return first, second
+
+
+def chain_of_sums():
+    def normalized(x):
+        # A small epsilon, or a beta that the next norm cancels, would magnify stock's rounding.
+        return Norm(epsilon=0.5, center=False)(layers.Conv2D(3, 1, use_bias=False)(x))
+
+    x = inputs = keras.Input((8, 8, 3))
+    for _ in range(4):
+        x = layers.ReLU()(layers.Add()([normalized(layers.ReLU()(normalized(x))), x]))
+    return keras.Model(inputs, x)

@@ -105,7 +105,7 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
         return run.normalize(block, given, made)
     kernel, spec, choice = known.norm
     fresh = {"x": made.y, "bias": made.bias, "moments": made.moments, "backlog": given.backlog}
-    fresh["epilogue"] = Epilogue(given.residual, spec.epilogue.activation)
+    fresh["epilogue"] = Epilogue(given.residual, *spec.epilogue[1:])
     y, _, recipe = kernel.forward(Norm(**{**spec.__dict__, **fresh}))
     ledger.note_choice(block.norm.operation, choice)
     return Outcome(y, block, recipe, made.passed)

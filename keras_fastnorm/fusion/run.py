@@ -88,9 +88,10 @@ def _epilogue(block: Block, x: Any, given: Arguments) -> Epilogue:
     residual = read(keras.ops.convert_to_tensor(given.residual), block.norm.operation.compute_dtype)
     if len(block.norm.operands) > 1:  # the norm's own, which may never broadcast
         specs.check_residual(x, residual)
-        return Epilogue(residual, activation)
+        return Epilogue(residual, activation, remade=block.recompute)
     shape = static_shape(x) or ()
-    return Epilogue(residual, activation, None in shape, given.one_batch and None not in shape[1:])
+    one_batch = given.one_batch and None not in shape[1:]
+    return Epilogue(residual, activation, None in shape, one_batch, block.recompute)
 
 
 def _finish(found: Normalized, origin: Origin, marks: bool) -> Any:

@@ -21,6 +21,7 @@ class Normalization:
     epsilon: float
     activation: Activation
     batch_statistics: bool  # whether the gradient is to cover the mean's and variance's too
+    remade: bool = False  # as in `Epilogue`
     name = "norm"
 
     @property
@@ -35,7 +36,7 @@ class Normalization:
     @property
     def keeps_output(self) -> bool:
         """In place of a residual: ReLU's output gives its slope, and the next layer keeps that."""
-        return self.activation == RELU
+        return self.activation == RELU and not self.remade
 
     def moments(self, x: Any) -> Request:
         return Request(self, "moments", (x,), (Output((x.shape[self.axis],), "float32"),) * 2)

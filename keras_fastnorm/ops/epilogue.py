@@ -81,6 +81,7 @@ class Epilogue(NamedTuple):
     activation: Activation = LINEAR
     may_broadcast: bool = False  # whether sizes unknown while tracing may turn out to differ
     one_batch: bool = False  # whether only the batch's size is unknown, and both have one source
+    remade: bool = False  # whether the next layers keep the residual, to make the output again
 
     def __call__(self, y: Any) -> Any:
         return self.activation(y if self.residual is None else y + self.residual)

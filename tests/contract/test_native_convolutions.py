@@ -3,7 +3,7 @@
 import keras
 import pytest
 from keras import layers
-from models import Norm, twins
+from models import Norm, chain_of_sums, twins
 from support import BACKEND, assert_close, forward_backward, normal, route_of, run_python
 
 from keras_fastnorm import convert, report
@@ -65,6 +65,17 @@ def test_a_norms_output_is_not_kept_for_the_convolution_after_it():
     for _ in range(3):  # also once the blocks replay their choices
         assert kept_for_the_backward_pass(model, x) == 3  # the input, and each norm's
     assert {row.route for row in report(model).layers} == {"native"}
+
+
+def test_every_second_sum_is_not_kept():
+    (model, stock), x = twins(chain_of_sums), keras.ops.convert_to_tensor(normal((3, 8, 8, 3)))
+    convert(model)
+    for _ in range(3):
+        assert kept_for_the_backward_pass(model, x) == 11  # the input, each norm's, and two sums
+    for training in (False, True):
+        stock.set_weights(model.get_weights())
+        passes = (forward_backward(m, [x], traced=True, training=training) for m in (model, stock))
+        assert_close(*passes)
 
 
 @pytest.mark.parametrize("frozen", range(1, 4))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from models import Norm, every_kernel, functional, twins
+from models import Norm, chain_of_sums, every_kernel, functional, twins
 from support import assert_close, forward_backward, normal
 from tf_support import give_exact_moments, native, traced_ops
 
@@ -226,6 +226,16 @@ def test_the_backward_pass_makes_each_input_again(our_kernels):
     for name in ("conv", "conv_input_gradient", "conv_weight_gradient"):
         assert ops[f"FastNorm:{name}"] == (3 if our_kernels else 1)
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
+
+
+def test_every_second_sum_is_not_kept(native_for_any_shape):
+    (model, stock), x = twins(chain_of_sums), tf.constant(X)
+    convert(model)
+    traced = tf.function(lambda x: gradients(model, x)).get_concrete_function(x)
+    ops = traced.graph.get_operations()
+    kept = [op.get_attr("saved_output") for op in ops if op.type == "FastNormApplyGrad"]
+    assert kept[::2] == [True, False, True, False]
+    assert_close(traced(x), gradients(stock, x))
 
 
 # oneDNN's own convolution gives an empty batch the wrong shape.

@@ -27,8 +27,8 @@ def obstacle(spec: Any) -> str:
 
 
 def norm(norm: Norm) -> Normalized:
-    x, (residual, activation, *_) = norm.x, norm.epilogue
-    op = Normalization(norm.axis, float(norm.epsilon), activation, norm.batch_statistics)
+    x, (residual, activation, *_), remade = norm.x, norm.epilogue, norm.epilogue.remade
+    op = Normalization(norm.axis, float(norm.epsilon), activation, norm.batch_statistics, remade)
     if norm.batch_statistics:
         statistics = norm.moments or binding.run(op.moments(jax.lax.stop_gradient(x)))
         moving.update(norm, *statistics)

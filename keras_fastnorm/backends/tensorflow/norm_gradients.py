@@ -13,6 +13,8 @@ from keras_fastnorm.ops.norm import Norm
 _ATTRIBUTES = ("axis", "epsilon", "activation", "parameter", "batch_statistics")
 # On a gradient: the output that it is for, and what the norm's inputs get if it is the only one.
 _AHEAD = "_keras_fastnorm_ahead"
+# On an output: that the next layers don't keep it.
+REMADE = "_keras_fastnorm_remade"
 
 
 def as_step_after(earlier: tf.Tensor, norm: Norm, emit: Callable[[], tf.Tensor]) -> tf.Tensor:
@@ -91,7 +93,7 @@ def _apply_gradient(op: Any, dy: tf.Tensor) -> list[Any]:
         return found
     activation = _activation(op)
     # ReLU's output gives its slope, and the next layer keeps that anyway; the residual can go.
-    saved_output = bool(residual) and activation == RELU
+    saved_output = bool(residual) and activation == RELU and not hasattr(op.outputs[0], REMADE)
     saved = [] if activation == LINEAR else [op.outputs[0]] if saved_output else residual
     dy = tf.convert_to_tensor(dy)
     dx, dgamma, dbeta, dresidual = binding.ops().fast_norm_apply_grad(

@@ -26,7 +26,10 @@ def forward(norm: Norm) -> Normalized:
     saved = _Saved((*statistics, *affine), norm.batch_statistics and not shared)
     # A tape keeps every eager op's output, so a recipe would save nothing there.
     recipe = None if tf.executing_eagerly() else norm.recipe(*saved)
-    return Normalized(apply(norm, saved), saved, recipe)
+    y = apply(norm, saved)
+    if recipe and norm.epilogue.remade:
+        setattr(y, norm_gradients.REMADE, True)
+    return Normalized(y, saved, recipe)
 
 
 def apply(norm: Norm, saved: _Saved) -> tf.Tensor:

@@ -10,9 +10,9 @@ from keras_fastnorm.native.norms import Normalization
 from keras_fastnorm.ops.epilogue import Activation
 
 
-def _op(settings: Any) -> Normalization:
+def _op(settings: Any, remade: bool = False) -> Normalization:
     activation = Activation(settings.activation, settings.parameter)
-    return Normalization(settings.axis, settings.epsilon, activation, settings.training)
+    return Normalization(settings.axis, settings.epsilon, activation, settings.training, remade)
 
 
 def vectors_of(statistics: Tensor, gamma: Any, beta: Any, bias: Any, settings: Any) -> list[Tensor]:
@@ -60,7 +60,7 @@ def backward(dy: Tensor, saved: tuple, adds: bool, settings: Any) -> tuple[Any, 
     # With a residual, dy may be that one's gradient.
     spare = dy if vars(dy).pop(binding.SPARE, False) and not adds else None
     dx, dgamma, dbeta, *dz = binding.run(
-        _op(settings).gradients([x, *vectors, *kept], dy), (), spare
+        _op(settings, y is None).gradients([x, *vectors, *kept], dy), (), spare
     )
     # The batch's mean takes the bias out.
     dbias = torch.zeros_like(dbeta) if settings.training else dbeta * vectors[2] * statistics[2]

@@ -60,7 +60,8 @@ def _forward(norm: Norm, x: Tensor, residual: Any, axis: int, native: bool) -> N
             for variable, new in zip(variables, statistics.detach()[3:], strict=True):
                 variable.assign(new)
         return Normalized(y)
-    y = _in_place(x, residual, *weights, settings, norm.moments if native else None)
+    moments, remade = (norm.moments, norm.epilogue.remade) if native else (None, False)
+    y = _in_place(x, residual, *weights, settings, moments, remade)
     if not native or y.grad_fn is None:
         return Normalized(y)
     vectors = native_passes.vectors_of(y.grad_fn.statistics, *weights[:3], settings)  # type: ignore[call-arg]
@@ -80,11 +81,12 @@ def _plain(x: Any, gamma: Any, beta: Any, bias: Any, statistics: Any, settings: 
     return (z if beta is None else z + beta).movedim(-1, settings.axis)
 
 
-def _save(ctx: Any, inputs: Any, y: Tensor, statistics: Tensor, settings: Settings) -> None:
+def _save(ctx: Any, inputs: Any, y: Tensor | None, statistics: Tensor, settings: Settings) -> None:
+    """`y` is None if the next layer won't keep it."""
     x, residual, gamma, beta, bias = inputs
     ctx.settings, ctx.adds = settings, residual is not None
-    # ReLU's output tells its slope, and the next layer keeps that anyway.
-    by_output = ctx.adds and settings.activation == "relu"
+    # ReLU's output tells its slope.
+    by_output = ctx.adds and settings.activation == "relu" and y is not None
     if by_output or settings.activation == "linear":
         residual = None
     ctx.save_for_backward(x, residual, y if by_output else None, gamma, beta, bias, statistics)
@@ -95,15 +97,15 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *inputs, mean, variance, settings, moments = arguments
+        *inputs, mean, variance, settings, moments, remade = arguments
         passes, known = _PASSES[settings.native], [moments] if moments else []
         y, ctx.statistics = passes.forward(inputs, (mean, variance), True, settings, *known)
-        _save(ctx, inputs, y, ctx.statistics, settings)
+        _save(ctx, inputs, None if remade else y, ctx.statistics, settings)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        return (*_backward(ctx, dy, compat.is_under_dynamo()), None, None, None, None)
+        return (*_backward(ctx, dy, compat.is_under_dynamo()), None, None, None, None, None)
 
 
 _in_place = compat.quick_apply(_InPlace)
