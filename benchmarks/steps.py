@@ -117,7 +117,7 @@ def modes() -> str:
     return page.table(["case", *EITHER_SETTING], rows)
 
 
-def bfloat16(names: Iterable[str] = (*MAIN_MODELS, "EfficientNetB0", "VGG16")) -> str:
+def bfloat16(names: Iterable[str] = (*MAIN_MODELS, "Xception", "ConvNeXtTiny", "VGG16")) -> str:
     if hardware.best_precision() != "mixed_bfloat16":
         return "Not measured: this machine's CPU has no bfloat16 instructions."
     rows = []

@@ -5,11 +5,14 @@ import math
 import keras
 from keras.optimizers import LossScaleOptimizer
 
+from keras_fastnorm import hardware
 from keras_fastnorm.changes import loss_scaling
 from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.fusion import roles
 from keras_fastnorm.fusion.report import report
 
-# Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16.
+# Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16,
+# unless the CPU has AMX.
 _MOST_BY_WINOGRAD = 0.75
 
 
@@ -31,7 +34,7 @@ def _has_faster_convolutions(model: keras.Model) -> bool:
     native = {row.layer for row in report(model).layers if row.route == "native"}
     by_winograd = total = 0
     for layer in keras_api.all_layers(model):
-        if isinstance(layer, keras.layers.DepthwiseConv2D) and layer.name in native:
+        if layer.name in native and _is_depthwise(layer):
             return True
         if isinstance(layer, keras.layers.Conv2D) and layer.built:
             node = graph_api.last_node(layer)
@@ -40,4 +43,10 @@ def _has_faster_convolutions(model: keras.Model) -> bool:
             total += products
             if layer.name in native and (layer.kernel_size, layer.strides) == ((3, 3), (1, 1)):
                 by_winograd += products
-    return by_winograd > _MOST_BY_WINOGRAD * total
+    return by_winograd > _MOST_BY_WINOGRAD * total and "amx_bf16" not in hardware.cpu_flags()
+
+
+def _is_depthwise(layer: keras.Layer) -> bool:
+    if isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D) and layer.built:
+        return layer.groups > 1 and keras_api.stored_kernel(layer).shape[-2] == 1
+    return isinstance(layer, (*roles.DEPTHWISE, *roles.SEPARABLE))

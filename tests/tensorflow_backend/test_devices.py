@@ -149,17 +149,21 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
 
 
 @pytest.mark.parametrize(
-    ("make", "dtype"),
+    ("make", "flag", "dtype"),
     [
-        (lambda: layers.Conv2D(16, 1), "bfloat16"),
-        (lambda: layers.Conv2D(16, 3), "float32"),
-        (lambda: layers.DepthwiseConv2D(3), "float32"),
+        (lambda: layers.Conv2D(16, 1), "avx512_bf16", "bfloat16"),
+        (lambda: layers.Conv2D(16, 3), "avx512_bf16", "float32"),
+        (lambda: layers.Conv2D(16, 3), "amx_bf16", "bfloat16"),
+        (lambda: layers.DepthwiseConv2D(3), "amx_bf16", "float32"),
+        (lambda: layers.SeparableConv2D(16, 3), "amx_bf16", "float32"),
+        (lambda: layers.Conv2D(3, 3, groups=3), "amx_bf16", "float32"),
     ],
 )
-def test_auto_keeps_float32_where_our_convolutions_gain_more(monkeypatch, capsys, make, dtype):
+def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag, dtype):
     from keras_fastnorm.native import convolutions
 
     monkeypatch.setattr(hardware, "best_precision", lambda: "mixed_bfloat16")
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
     monkeypatch.setattr(convolutions, "dense_obstacle", lambda *_: "")
     model = convolutional(make())
     FastNormCallback().set_model(model)
