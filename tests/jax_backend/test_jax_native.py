@@ -129,7 +129,8 @@ def test_a_saved_model_holds_no_call_of_ours(tmp_path):
             y = loaded.serve(data["x"])
             print(np.allclose(y, data["y"], atol=1e-5))
     """
-    assert run_python(script, tmp_path, package=False).split() == ["True", "True"]
+    # TensorFlow's XLA aborts on a flag that only JAX's has.
+    assert run_python(script, tmp_path, package=False, XLA_FLAGS="").split() == ["True", "True"]
 
 
 def test_several_cpu_devices():
