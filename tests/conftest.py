@@ -48,6 +48,8 @@ def pytest_collection_modifyitems(items):
     """Of a `crossed` test, enough cases stay quick to use each value once. The rest are slow."""
     tests = defaultdict(dict)
     for item in items:
+        if any(BACKEND in marker.args for marker in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("crossed") and not item.get_closest_marker("slow"):
             tests[item.function][item] = {(k, id(v)) for k, v in item.callspec.params.items()}
     for cases in tests.values():

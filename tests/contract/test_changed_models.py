@@ -66,6 +66,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize(("name", "attribute", "value"), CHANGES)
+@pytest.mark.slow_on("jax")
 def test_an_attribute_changed_after_convert(name, attribute, value):
     model, stock = used_twins(unit)
     for each in (model, stock):
@@ -104,6 +105,7 @@ def halved(call, seen):
 @pytest.mark.parametrize("name", ["conv", "pad", "depthwise", "norm", "relu"])
 @pytest.mark.parametrize("first", ["convert", "wrap"])
 @pytest.mark.crossed
+@pytest.mark.slow_on("jax")
 def test_a_wrapped_call_sees_the_output_counts_and_stays(name, first):
     model, stock = used_twins(unit) if first == "convert" else twins(unit, exact=True)
     seen = [], []

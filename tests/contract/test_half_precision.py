@@ -151,6 +151,7 @@ def test_images_are_narrowed_if_the_first_batch_has_an_images_range(mean, deviat
     assert ("don't have an image's range" in capsys.readouterr().err) != fits
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_resnet50_starts_at_its_first_convolution():
     model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=2)
     wide = {layer.name for layer in model.layers[1:]} - narrowed(model)

@@ -42,6 +42,7 @@ LONG_ROUTES = ["portable"] if BACKEND == "jax" else LONG_ROUTES
 @RULES
 @pytest.mark.parametrize("route", LONG_ROUTES, indirect=True)
 @pytest.mark.crossed
+@pytest.mark.slow_on("jax")
 def test_fifty_steps(route, make):
     Twins(lambda: make(0.01)).run(50, traced=True).check(route)
 
@@ -73,6 +74,7 @@ class OwnUpdate(keras.optimizers.Adam):
 
 
 @pytest.mark.parametrize("cls", [*built_in_without_kernel(), OwnUpdate])
+@pytest.mark.slow_on("jax")
 def test_a_rule_with_no_kernel_runs_its_own_code(cls):
     if cls.__name__ == "Muon" and keras.__version__.startswith("3.12."):
         pytest.skip("stock Muon fails on these variables in that release")
@@ -104,6 +106,7 @@ def test_a_subclass_keeps_its_other_overrides(route, cls, scaler):
 @ALL_OPTIONS
 @TRACED
 @pytest.mark.crossed
+@pytest.mark.slow_on("jax")
 def test_options(route, options, traced):
     Twins(adam(epsilon=0.1, **options)).run(7, traced=traced).check(route)
 
@@ -123,6 +126,7 @@ def test_decay_exclusions_and_constraints(route):
 
 @ALL_OPTIONS
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.slow_on("jax")
 def test_missing_gradients(route, options):
     def some(gradients, step):
         return [None if i == step % 6 else g for i, g in enumerate(gradients)]

@@ -43,6 +43,7 @@ def test_a_model_that_is_not_converted():
     assert "3 BatchNormalization: not converted" in str(found)
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_mobilenet_fits_one_screen():
     model = keras.applications.MobileNetV2((32, 32, 3), 0.35, weights=None)
     found = report(convert(model))

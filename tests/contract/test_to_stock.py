@@ -39,6 +39,7 @@ def unusual():
 
 
 @pytest.mark.parametrize("make", [lambda: residual_network(True), nested_and_shared, unusual])
+@pytest.mark.slow_on("jax")
 def test_the_same_results_from_stock_layers(make):
     model = randomize(make())
     stock = to_stock(model)
@@ -74,6 +75,7 @@ def test_what_cannot_be_rewritten(make, message):
         to_stock(make())
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_files_load_without_this_package(tmp_path):
     converted = residual_network(fused=False)
     converted.compile("adam", LOSS)

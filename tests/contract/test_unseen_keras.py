@@ -93,6 +93,7 @@ def test_another_formula_for_adam(rewrite, monkeypatch):
     assert {row.route for row in report(model)} == {BEST_ROUTE}
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_another_graph_runner(rewrite):
     def run(graph, *args, **kwargs):
         outputs = old(graph, *args, **kwargs)
@@ -108,6 +109,7 @@ def test_another_graph_runner(rewrite):
     assert {row[1:3] for row in report(model)} == {(BEST_ROUTE, ())}
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_a_private_name_that_is_gone(monkeypatch):
     monkeypatch.setattr(graph_api, "nodes_of", lambda graph: graph._renamed_nodes)
     with pytest.warns(UserWarning, match="how it runs a graph") as caught:
@@ -116,6 +118,7 @@ def test_a_private_name_that_is_gone(monkeypatch):
     assert_close(model.weights, fitted().weights)
 
 
+@pytest.mark.slow_on("jax", "torch")
 def test_another_norm(rewrite):
     old = layers.BatchNormalization.call
 
