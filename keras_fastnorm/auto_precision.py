@@ -47,6 +47,7 @@ def _has_faster_convolutions(model: keras.Model) -> bool:
 
 
 def _is_depthwise(layer: keras.Layer) -> bool:
+    """Not so a separable layer, whose 1x1 half gains more from bfloat16."""
     if isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D) and layer.built:
         return layer.groups > 1 and keras_api.stored_kernel(layer).shape[-2] == 1
-    return isinstance(layer, (*roles.DEPTHWISE, *roles.SEPARABLE))
+    return isinstance(layer, roles.DEPTHWISE)

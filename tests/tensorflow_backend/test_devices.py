@@ -155,7 +155,7 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
         (lambda: layers.Conv2D(16, 3), "avx512_bf16", "float32"),
         (lambda: layers.Conv2D(16, 3), "amx_bf16", "bfloat16"),
         (lambda: layers.DepthwiseConv2D(3), "amx_bf16", "float32"),
-        (lambda: layers.SeparableConv2D(16, 3), "amx_bf16", "float32"),
+        (lambda: layers.SeparableConv2D(16, 3), "amx_bf16", "bfloat16"),
         (lambda: layers.Conv2D(3, 3, groups=3), "amx_bf16", "float32"),
     ],
 )
