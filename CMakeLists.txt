@@ -91,6 +91,12 @@ if(APPLE)
   target_link_options(fastnorm_tensorflow PRIVATE -undefined dynamic_lookup)
   set_target_properties(fastnorm_tensorflow fastnorm_xla PROPERTIES INSTALL_RPATH @loader_path)
 else()
+  # An empty stand-in, never installed, makes ours name TensorFlow's library. That then needn't be
+  # in the global scope, where its LLVM would abort a later import of another, such as Triton's.
+  file(CONFIGURE OUTPUT empty.cc CONTENT "")
+  add_library(tensorflow_framework SHARED ${PROJECT_BINARY_DIR}/empty.cc)
+  set_target_properties(tensorflow_framework PROPERTIES SOVERSION 2)
+  target_link_libraries(fastnorm_tensorflow PRIVATE -Wl,--no-as-needed tensorflow_framework)
   set_target_properties(fastnorm_tensorflow fastnorm_xla PROPERTIES INSTALL_RPATH $ORIGIN)
 endif()
 install(TARGETS fastnorm fastnorm_tensorflow fastnorm_xla LIBRARY DESTINATION keras_fastnorm/native)

@@ -1,6 +1,7 @@
 """The compiled library, reached through its ops."""
 
 import concurrent.futures
+import importlib.util
 import os
 import subprocess
 import types
@@ -248,3 +249,14 @@ def test_more_than_two_billion_elements(axis):
     expected = layer.gamma.numpy() * unit + layer.beta.numpy()
     row = y[-1, -1] if axis == -1 else y[-1, :, -1]
     assert_close(keras.ops.cast(row, "float32"), expected, 2.0**-8)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="it needs a second LLVM")
+def test_triton_can_be_imported_after_our_ops():
+    script = """
+        from keras_fastnorm.backends.tensorflow import binding
+        binding.ops()
+        import triton
+        print(triton.__name__)
+    """
+    assert run_python(script).strip() == "triton"

@@ -55,8 +55,8 @@ def _load() -> ModuleType | str:
 @functools.cache
 def _open(core: library.Library) -> ModuleType | str:
     try:
-        # Our library names no TensorFlow library, so the C API must be in the global scope.
-        for framework in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework*2*"):
+        # On macOS our library names none of TensorFlow's, so the C API must be in the global scope.
+        for framework in Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.2.dylib"):
             ctypes.CDLL(str(framework), mode=ctypes.RTLD_GLOBAL)
         loaded: ModuleType = tf.load_op_library(_path(core))
         if not compat.onednn_is_on():
