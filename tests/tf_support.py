@@ -37,8 +37,11 @@ def per_replica(strategy, values):
     )
 
 
-def give_exact_moments(*norms):
+def exact_moments(x, axes, keepdims=False):
     """TensorFlow 2.18 stops the mean's gradient inside the variance, which spoils second ones."""
-    axes = [0, 1, 2]
+    return tf.reduce_mean(x, axes, keepdims), tf.math.reduce_variance(x, axes, keepdims)
+
+
+def give_exact_moments(*norms):
     for norm in norms:
-        norm._moments = lambda x, _: (tf.reduce_mean(x, axes), tf.math.reduce_variance(x, axes))
+        norm._moments = lambda x, _: exact_moments(x, [0, 1, 2])

@@ -1,6 +1,7 @@
 """Each type of layer that we run gives stock's results, and takes in the layers around it."""
 
 import functools
+from importlib import metadata
 
 import keras
 import numpy as np
@@ -200,7 +201,13 @@ def test_what_has_no_kernel_runs_as_stock_and_says_so(make, reason):
     [
         lambda: layers.Conv1D(2, 5),
         lambda: layers.MaxPooling1D(5),
-        lambda: layers.Conv1DTranspose(2, 2, 2, "same", output_padding=0),
+        pytest.param(
+            lambda: layers.Conv1DTranspose(2, 2, 2, "same", output_padding=0),
+            marks=pytest.mark.skipif(
+                BACKEND == "tensorflow" and metadata.version("tensorflow").startswith("2.18."),
+                reason="there stock ends the process",
+            ),
+        ),
     ],
 )
 def test_odd_geometry_gives_stocks_result_or_stocks_error(make):

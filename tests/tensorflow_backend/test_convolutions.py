@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 from models import Norm, chain_of_sums, every_kernel, functional, twins
 from support import assert_close, forward_backward, normal
-from tf_support import give_exact_moments, native, traced_ops
+from tf_support import exact_moments, give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.native import convolutions, library
@@ -206,14 +206,14 @@ def in_a_branch(model, x):
         (in_a_branch, True),
     ],
 )
-def test_transformations_of_every_kernel(transform, traced, native_for_any_shape):
+def test_transformations_of_every_kernel(transform, traced, native_for_any_shape, monkeypatch):
     model, stock = twins(every_kernel, exact=True)
-    stock_norms = [layer for layer in stock.layers if isinstance(layer, Norm)]
-    give_exact_moments(*stock_norms)
     run, x = tf.function(transform) if traced else transform, tf.constant(normal((2, 4, 4, 2)))
     if transform is in_a_branch:
         model, stock = twins(every_kernel)
-    assert_close(run(convert(model), x), run(stock, x), 1e-4)
+    found = run(convert(model), x)
+    monkeypatch.setattr(tf.nn, "moments", exact_moments)
+    assert_close(found, run(stock, x), 1e-4)
     assert {row.route for row in report(model).layers} == {"native"}
 
 
