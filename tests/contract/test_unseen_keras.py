@@ -101,7 +101,7 @@ def test_another_graph_runner(rewrite):
 
     old = getattr(keras.Function, graph_api.RUN)
     rewrite(keras.Function, graph_api.RUN, run)
-    model, stock = twins(residual)
+    model, stock = twins(residual, exact=True)
     with pytest.warns(UserWarning, match="how it runs a graph") as caught:
         convert(convert(model))
     assert len(notices_in(caught)) == 1
