@@ -12,6 +12,32 @@ QUICK = 12 if BACKEND == "jax" else 24  # XLA takes seconds to compile each
 SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(400)]
 
 
+def with_plain_layouts(name):
+    """In float64, the gradients of PyTorch's convolutions fail on some channels-last shapes."""
+    import torch
+
+    def convolve(x, weight, *args, **kwargs):
+        if x.dtype == torch.float64:
+            x, weight = (t.clone(memory_format=torch.contiguous_format) for t in (x, weight))
+        return getattr(torch, name)(x, weight, *args, **kwargs)
+
+    return convolve
+
+
+@pytest.fixture
+def exact_dtype(monkeypatch):
+    """The widest in which Keras convolves. On JAX, float64 would last for the whole process."""
+    if BACKEND == "torch" and hasattr(keras.config, "set_x64_mode"):
+        for name in (f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)):
+            monkeypatch.setattr(f"torch.nn.functional.{name}", with_plain_layouts(name))
+        mode = keras.config.x64_mode()
+        keras.config.set_x64_mode("explicit_x64")
+        yield "float64"
+        keras.config.set_x64_mode(mode)
+    else:
+        yield "float64" if BACKEND == "tensorflow" else "float32"
+
+
 def one_pass(side, x, training, traced):
     """The model's outputs are followed by how far its activations stayed from their kinks."""
 
@@ -39,10 +65,9 @@ def compare(ours, stock, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph(seed, native_for_any_shape):
+def test_a_random_graph(seed, native_for_any_shape, exact_dtype):
     ours = Builder(seed, ours=True)
-    if BACKEND == "tensorflow":  # elsewhere Keras convolves in float32
-        keras.config.set_dtype_policy("float64")
+    keras.config.set_dtype_policy(exact_dtype)
     stock = Builder(seed, ours=False)
     convert(ours.model)
     # Eagerly, JAX would compile every op by itself.
