@@ -47,7 +47,7 @@ def exported_output(model, x, folder):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 @pytest.mark.parametrize("make", MODELS)
-def test_a_tutorials_model(make, policy, tmp_path):
+def test_a_tutorials_model(make, policy, tmp_path, monkeypatch):
     model, x, y, (_, error) = trained(make, FastNormCallback(policy))
     first, stock = stock_errors(make)
     print(f"{make.__name__} {policy}: from {first:.4g} to {error:.4g}, stock {stock:.4g}")
@@ -60,6 +60,8 @@ def test_a_tutorials_model(make, policy, tmp_path):
     assert {layer.dtype_policy.name for layer in loaded._flatten_layers()} == {"float32"}
     assert_close(loaded.optimizer.variables, model.optimizer.variables, 0)
     x = keras.tree.map_structure(lambda a: a.astype("int32" if a.dtype == int else a.dtype), x)
+    # JAX has read them, and TensorFlow's XLA would abort on one that it lacks.
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
     assert_close(exported_output(model, x, str(tmp_path / "export")), loaded(x), 1e-4)
 
     steps = int(loaded.optimizer.iterations.numpy())
