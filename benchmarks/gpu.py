@@ -88,7 +88,7 @@ def work(options: argparse.Namespace, deadline: float) -> int:
 
     from keras_fastnorm import hardware
     from keras_fastnorm.backends import BACKEND
-    from keras_fastnorm.cli import doctor, self_test
+    from keras_fastnorm.tools.cli import doctor, self_test
 
     backend, log, everything = (
         keras.backend.backend(),

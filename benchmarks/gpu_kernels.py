@@ -14,7 +14,7 @@ import torch
 import keras_fastnorm as fastnorm
 from keras_fastnorm.backends.torch import launch
 from keras_fastnorm.ops.kernels import VARIABLE
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.timing import pairing
 
 Work = Callable[[], object]
 _ADAMS_PASSES = 7  # it reads the gradient, and reads and writes the weights and two moments

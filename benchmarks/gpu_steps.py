@@ -17,7 +17,7 @@ from keras import layers
 import keras_fastnorm as fastnorm
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.ops.kernels import VARIABLE
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.timing import pairing
 
 Step = Callable[[], object]
 Makers = dict[str, Callable[[], Step]]  # the first is what the others are compared with

@@ -13,10 +13,10 @@ import settings
 import steps
 
 from keras_fastnorm import cgroups, convert
-from keras_fastnorm.cli import workloads
-from keras_fastnorm.cli.contenders import Contender
 from keras_fastnorm.native import library
-from keras_fastnorm.timing.pairing import ratio
+from keras_fastnorm.tools.cli import workloads
+from keras_fastnorm.tools.cli.contenders import Contender
+from keras_fastnorm.tools.timing.pairing import ratio
 
 MODELS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
 _PEERS = {"ONNX Runtime": "onnxruntime_step", "OpenVINO": "openvino_step"}

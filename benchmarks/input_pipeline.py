@@ -21,7 +21,7 @@ from PIL import Image
 from resnet50 import data
 from resnet50.data.pipeline import Pipeline
 
-from keras_fastnorm.batch_size import memory
+from keras_fastnorm.tools.batch_size import memory
 
 _CLASSES = 10
 _WIDTH, _HEIGHT = 500, 375

@@ -14,7 +14,7 @@ import tf_keras
 import torch
 
 from keras_fastnorm import FusedBatchNormalization
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.timing import pairing
 
 SHAPES = ((32, 56, 56, 256), (32, 28, 28, 128), (32, 7, 7, 2048))
 # Forward: read x twice and write y. Backward: read x and dy twice and write dx.

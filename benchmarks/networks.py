@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_fastnorm.cli import workloads
-from keras_fastnorm.cli.workloads import Workload
+from keras_fastnorm.tools.cli import workloads
+from keras_fastnorm.tools.cli.workloads import Workload
 
 
 def _conv(filters: int, size: int, stride: int = 1) -> keras.Layer:

@@ -15,8 +15,8 @@ import tensorflow as tf
 import torch
 
 from keras_fastnorm import FusedOptimizer
-from keras_fastnorm.batch_size import memory
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.batch_size import memory
+from keras_fastnorm.tools.timing import pairing
 
 _ = functools.partial
 _CASES: dict[str, tuple[Callable[[], Any], Callable[..., Any] | None]] = {

@@ -8,8 +8,8 @@ import torch
 from keras import layers
 from torch import nn
 
-from keras_fastnorm.cli import workloads
 from keras_fastnorm.compat import graph_api
+from keras_fastnorm.tools.cli import workloads
 
 
 def _batch(workload: workloads.Workload) -> tuple[np.ndarray, np.ndarray]:

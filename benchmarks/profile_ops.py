@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.backends.base import Span
-from keras_fastnorm.cli import workloads
+from keras_fastnorm.tools.cli import workloads
 
 _STEPS = 2
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from keras_fastnorm.cli.contenders import Contender, Result
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.cli.contenders import Contender, Result
+from keras_fastnorm.tools.timing import pairing
 
 VARIABLE = "TF_ENABLE_ONEDNN_OPTS"
 _FLAGS = {"on": "1", "off": "0"}

@@ -10,11 +10,11 @@ import page
 from settings import better, on_and_off
 
 from keras_fastnorm import hardware
-from keras_fastnorm.cli import bench, contenders, doctor
-from keras_fastnorm.cli.contenders import Contender, Result
-from keras_fastnorm.cli.workloads import Workload
 from keras_fastnorm.native import library
-from keras_fastnorm.timing.pairing import ratio
+from keras_fastnorm.tools.cli import bench, contenders, doctor
+from keras_fastnorm.tools.cli.contenders import Contender, Result
+from keras_fastnorm.tools.cli.workloads import Workload
+from keras_fastnorm.tools.timing.pairing import ratio
 
 SIDES = ("stock", "fused")
 MAIN_MODELS = ("ResNet50", "MobileNetV2")

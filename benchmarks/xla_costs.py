@@ -8,7 +8,7 @@ import page
 from keras import layers
 
 from keras_fastnorm import convert
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.timing import pairing
 
 _SHAPE = (16, 56, 56, 64)
 

@@ -1,5 +1,5 @@
 import sys
 
-from keras_fastnorm.cli.main import main
+from keras_fastnorm.tools.cli.main import main
 
 sys.exit(main())

@@ -6,10 +6,10 @@ import keras
 from keras.optimizers import LossScaleOptimizer
 
 from keras_fastnorm import hardware
-from keras_fastnorm.changes import loss_scaling
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import roles
 from keras_fastnorm.fusion.report import report
+from keras_fastnorm.patching import loss_scaling
 
 # Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16,
 # unless the CPU has AMX.

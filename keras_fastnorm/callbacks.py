@@ -9,12 +9,12 @@ import keras
 from keras.layers import BatchNormalization
 
 from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
-from keras_fastnorm.changes import ledger, loss_scaling, precision, steps, traces
-from keras_fastnorm.changes.loss_scaling import stepping_optimizer
-from keras_fastnorm.changes.optimizer import fuse
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import report, roles
-from keras_fastnorm.fusion.convert import Depth, convert, trusted_depth
+from keras_fastnorm.patching import loss_scaling, precision, steps, traces, undo_log
+from keras_fastnorm.patching.convert import Depth, convert, trusted_depth
+from keras_fastnorm.patching.loss_scaling import stepping_optimizer
+from keras_fastnorm.patching.optimizer import fuse
 
 _KINDS = {
     "convolutions": tuple(cls for cls in roles.PRODUCERS if "Conv" in cls.__name__),
@@ -85,7 +85,7 @@ class FastNormCallback(keras.callbacks.Callback):
             self._apply(model, policy, notes, True)
         else:
             self._waiting = functools.partial(self._announce, model, notes)
-            ledger.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
+            undo_log.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._waiting:

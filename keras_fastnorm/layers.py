@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import calls, convert, roles, specs, turn
+from keras_fastnorm.fusion import calls, roles, specs, turn
 from keras_fastnorm.ops import epilogue
+from keras_fastnorm.patching import convert, undo_log
 
 _UNFUSED = "unfused"
 
@@ -78,7 +78,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # With two tensor arguments, Keras passes each one's mask under that argument's name.
         # As with a norm and an Add, only the input's mask enters the statistics.
         mask = inputs_mask if mask is None else mask
-        if self._unseen_obstacle or ledger.is_changed(self, _UNFUSED):
+        if self._unseen_obstacle or undo_log.is_changed(self, _UNFUSED):
             y = super().call(inputs, training=training, mask=mask)
             return self.activation(y if residual is None else y + residual)
         role = _role(self)
@@ -97,7 +97,7 @@ FusedBatchNormalization.__name__ = "BatchNormalization"
 def unfuse(layer: keras.Layer) -> None:
     """Makes a fused layer run Keras' own code, to be compared with."""
     if isinstance(layer, FusedBatchNormalization):
-        ledger.note_change(layer, _UNFUSED, lambda: None)
+        undo_log.note_change(layer, _UNFUSED, lambda: None)
 
 
 def _role(layer: FusedBatchNormalization) -> roles.Role:

@@ -3,13 +3,13 @@
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from keras_fastnorm.changes import ledger
-from keras_fastnorm.changes.optimizer import choose, fuse
-from keras_fastnorm.changes.optimizer import is_fused as is_fused
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context, Route
 from keras_fastnorm.ops.update import Step
+from keras_fastnorm.patching import undo_log
+from keras_fastnorm.patching.optimizer import choose, fuse
+from keras_fastnorm.patching.optimizer import is_fused as is_fused
 
 
 def FusedOptimizer(optimizer: keras.Optimizer | str) -> keras.Optimizer:
@@ -48,5 +48,5 @@ def route_of(optimizer: keras.Optimizer, context: Context | None = None) -> Rout
             " and ".join(names) or "stock",
             "; ".join(reasons) if routes else "it has not been built",
         )
-    last = None if context else ledger.last_choice(optimizer)
+    last = None if context else undo_log.last_choice(optimizer)
     return last.route if last else choose(Step(optimizer), context)[1]

@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_fastnorm import FusedBatchNormalization
-from keras_fastnorm.changes import ledger
+from keras_fastnorm.patching import undo_log
 
 BACKEND = keras.backend.backend()
 BEST_ROUTE = "native"
@@ -48,7 +48,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def route_of(layer):
-    return ledger.last_choice(layer).route.name
+    return undo_log.last_choice(layer).route.name
 
 
 class Pass(NamedTuple):

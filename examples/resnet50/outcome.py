@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from keras_fastnorm.batch_size import memory
+from keras_fastnorm.tools.batch_size import memory
 from resnet50 import export, history, summary
 from resnet50.messages import RunError, Stopped, warn
 from resnet50.progress import NonFiniteLossError

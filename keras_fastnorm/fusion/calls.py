@@ -11,20 +11,20 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import patterns, roles, run, run_producer, turn
 from keras_fastnorm.fusion.patterns import Block, Call
 from keras_fastnorm.fusion.roles import Kind, Role
 from keras_fastnorm.ops.epilogue import Activation
 from keras_fastnorm.ops.kernels import Route
+from keras_fastnorm.patching import undo_log
 
 
 def install(layer: keras.Layer) -> bool:
     """For a stock batch norm, producer, add or activation. Returns whether anything changed."""
     follows = type(layer) in roles.FOLLOWERS
     call = _follower if follows else _producer if type(layer) in roles.PRODUCERS else _norm
-    return ledger.patch(layer, "call", functools.partial(call, layer))
+    return undo_log.patch(layer, "call", functools.partial(call, layer))
 
 
 def normalize(
@@ -41,13 +41,13 @@ def _stays_stock(layer: keras.Layer) -> bool:
         return True
     altered = roles.alteration(layer)
     if altered:
-        turn.note(layer, ledger.Choice(Route("stock", f"it {altered}")))
+        turn.note(layer, undo_log.Choice(Route("stock", f"it {altered}")))
     return bool(altered)
 
 
 def _norm(layer: keras.Layer, inputs: Any, training: Any = None, mask: Any = None) -> Any:
     if _stays_stock(layer):
-        return ledger.stock(layer, "call")(inputs, training=training, mask=mask)
+        return undo_log.stock(layer, "call")(inputs, training=training, mask=mask)
     return normalize(layer, turn.Arguments(inputs, None, training, mask))
 
 
@@ -55,7 +55,7 @@ def _producer(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     others = [value for name, value in kwargs.items() if name != "training"]
     plain = len(args) == 1 and keras.ops.is_tensor(args[0]) and all(x is None for x in others)
     if _stays_stock(layer) or not plain:
-        return ledger.stock(layer, "call")(*args, **kwargs)
+        return undo_log.stock(layer, "call")(*args, **kwargs)
     block = Block(producer=Call(layer, Role(roles.PRODUCERS[type(layer)]), args))
     origin = run.origin_of(args[0])
     made = run_producer.produce(block, turn.Arguments(args[0], recipe=origin and origin.recipe))
@@ -75,5 +75,5 @@ def _follower(layer: keras.Layer, inputs: Any) -> Any:
         if patterns.has_grown(block, call):
             return run.extended(origin, block, operand)
         if block.norm and block.stop:
-            ledger.note_choice(block.norm.operation, block.norm_choice(origin.route))
-    return ledger.stock(layer, "call")(inputs)
+            undo_log.note_choice(block.norm.operation, block.norm_choice(origin.route))
+    return undo_log.stock(layer, "call")(inputs)

@@ -6,13 +6,13 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import plan, replay, roles
 from keras_fastnorm.fusion.patterns import Call
 from keras_fastnorm.fusion.turn import Arguments
 from keras_fastnorm.ops.recipe import Part
 from keras_fastnorm.ops.tensors import is_dense
+from keras_fastnorm.patching import undo_log
 
 _Wrap = Callable[[Any], Any]
 
@@ -26,13 +26,13 @@ def install(graph: keras.Function) -> bool:
             or len(flat) != len(graph.inputs)
             or any(isinstance(x, keras.KerasTensor) for x in flat)  # as when it is cloned
         ):
-            stock = ledger.stock(graph, graph_api.RUN)
+            stock = undo_log.stock(graph, graph_api.RUN)
             return stock(inputs, operation_fn=operation_fn, call_fn=call_fn)
         values = {id(tensor): x for tensor, x in zip(graph.inputs, flat, strict=True)}
         _Pass(values, operation_fn, one_batch=len(flat) == 1).run(plan.plan_of(graph))
         return graph_api.pack_outputs(graph, [values[id(tensor)] for tensor in graph.outputs])
 
-    return ledger.patch(graph, graph_api.RUN, run_graph)
+    return undo_log.patch(graph, graph_api.RUN, run_graph)
 
 
 class _Pass:

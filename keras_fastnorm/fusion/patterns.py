@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.changes.ledger import Choice
 from keras_fastnorm.fusion.roles import PRODUCTS, Kind, Role
 from keras_fastnorm.ops.epilogue import LINEAR, Activation
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.ops.tensors import dtype_of, is_dense, static_shape
+from keras_fastnorm.patching.undo_log import Choice
 
 
 class Call(NamedTuple):

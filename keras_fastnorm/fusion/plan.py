@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import patterns, sharing
 from keras_fastnorm.fusion.fingerprint import Fingerprint
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
 from keras_fastnorm.fusion.roles import READERS, Kind, role_of
+from keras_fastnorm.patching import undo_log
 
 
 class Step(NamedTuple):
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 def plan_of(graph: keras.Function) -> list[Step]:
     """Made again whenever a layer has changed in a way that matters to it."""
     _renew(graph)
-    steps: list[Step] = ledger.memory(graph)["plan"]
+    steps: list[Step] = undo_log.memory(graph)["plan"]
     if BACKEND.is_compiling():
         for step in steps:
             for call in step.calls:
@@ -40,7 +40,7 @@ def plan_of(graph: keras.Function) -> list[Step]:
 
 @BACKEND.constant
 def _renew(graph: keras.Function) -> None:
-    memory = ledger.memory(graph)
+    memory = undo_log.memory(graph)
     if "plan" not in memory or not all(map(holds, memory["plan"])):
         calls = [call_of(n, graph_api.operation_of(graph, n)) for n in graph_api.nodes_of(graph)]
         memory["plan"] = _make(calls, graph.outputs)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import run, run_producer
 from keras_fastnorm.fusion.patterns import Block
@@ -18,6 +17,7 @@ from keras_fastnorm.fusion.turn import Arguments, Outcome, Ran
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.norm import Norm
+from keras_fastnorm.patching import undo_log
 
 _MOST_KEPT = 8  # for one block: training and inference, on a few shapes
 
@@ -96,7 +96,7 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
     if block.producer and known.producer:
         kernel, spec, choice = known.producer
         made = run_producer.finished(block, kernel, spec.but(**_fed(given)))
-        ledger.note_choice(block.producer.operation, choice)
+        undo_log.note_choice(block.producer.operation, choice)
     else:
         made = run_producer.produce(block, given) if block.producer else Outcome(given.x, block)
     if made is None or block.norm is None or made.ended:
@@ -107,5 +107,5 @@ def _again(block: Block, known: _Replay, given: Arguments) -> Outcome | None:
     fresh = {"x": made.y, "bias": made.bias, "moments": made.moments, "backlog": given.backlog}
     fresh["epilogue"] = Epilogue(given.residual, *spec.epilogue[1:])
     y, _, recipe = kernel.forward(Norm(**{**spec.__dict__, **fresh}))
-    ledger.note_choice(block.norm.operation, choice)
+    undo_log.note_choice(block.norm.operation, choice)
     return Outcome(y, block, recipe, made.passed)

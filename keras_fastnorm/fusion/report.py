@@ -7,11 +7,8 @@ from keras.layers import BatchNormalization
 
 from keras_fastnorm import optimizers
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, loss_scaling, precision, traces
-from keras_fastnorm.changes.ledger import Choice
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import patterns, plan, producers, roles, specs
-from keras_fastnorm.fusion.convert import Depth, check_model, trusted_depth, unseen_obstacle
 from keras_fastnorm.fusion.patterns import Block, Call, Stop
 from keras_fastnorm.fusion.roles import Kind
 from keras_fastnorm.fusion.summary import Finding, Report
@@ -19,6 +16,9 @@ from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.ops.conv import SMALL_MAP
 from keras_fastnorm.ops.epilogue import Epilogue
 from keras_fastnorm.ops.kernels import Context, Route
+from keras_fastnorm.patching import loss_scaling, precision, traces, undo_log
+from keras_fastnorm.patching.convert import Depth, check_model, trusted_depth, unseen_obstacle
+from keras_fastnorm.patching.undo_log import Choice
 
 _NO_GRAPH = "in a subclassed call, only add and activation layers merge, and only when traced"
 
@@ -66,7 +66,7 @@ def findings_of(model: keras.Layer) -> list[Finding]:
 
 def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:
     if not optimizers.is_fused(inner := getattr(optimizer, "inner_optimizer", optimizer)):
-        return (ledger.last_choice(inner) or Choice(Route("stock"))).route
+        return (undo_log.last_choice(inner) or Choice(Route("stock"))).route
     return optimizers.route_of(optimizer, _training_context(True) if compiled else None)
 
 
@@ -80,7 +80,7 @@ def _planned_blocks(layers: list[keras.Layer]) -> dict[keras.Layer, list[Block]]
     """For each norm and producer that a converted graph calls, the blocks that it runs in."""
     found = collections.defaultdict(list)
     graphs = filter(None, map(graph_api.inner_graph, layers))
-    for graph in (graph for graph in graphs if ledger.is_changed(graph, graph_api.RUN)):
+    for graph in (graph for graph in graphs if undo_log.is_changed(graph, graph_api.RUN)):
         for step in plan.plan_of(graph):
             alone = None if step.calls[0].role.kind is Kind.GATE else patterns.begin(step.calls[0])
             if block := step.block or alone:
@@ -93,8 +93,8 @@ def _choice(layer: keras.Layer, blocks: list[Block], compiled: bool) -> Choice:
     is_gate = type(layer) is keras.layers.Multiply and blocks
     if not is_gate and (reason := _why_left_alone(layer)) is not None:
         return Choice(Route("stock", reason))
-    choice = ledger.last_choice(layer)
-    if choice is None and (ledger.is_foreign(layer, "call") or roles.alteration(layer)):
+    choice = undo_log.last_choice(layer)
+    if choice is None and (undo_log.is_foreign(layer, "call") or roles.alteration(layer)):
         return Choice(Route("stock", f"it {roles.watcher(layer)}"))
     if choice is None or compiled:
         predicted = _predict(layer, blocks, compiled)

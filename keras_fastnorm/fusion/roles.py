@@ -11,11 +11,11 @@ import keras
 from keras import layers
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.ops import epilogue
 from keras_fastnorm.ops.epilogue import Activation
 from keras_fastnorm.ops.tensors import is_number
+from keras_fastnorm.patching import undo_log
 
 
 class Kind(enum.Enum):
@@ -86,7 +86,7 @@ def is_inert(role: Role) -> bool:
 
 
 def is_converted(layer: keras.Layer) -> bool:
-    return ledger.is_changed(layer, "call")
+    return undo_log.is_changed(layer, "call")
 
 
 def alteration(layer: keras.Layer) -> str:
@@ -100,7 +100,7 @@ def alteration(layer: keras.Layer) -> str:
 
 def watcher(layer: keras.Layer) -> str:
     """Why someone would notice if the layer were not called."""
-    if ledger.is_foreign(layer, "call") or not keras_api.is_stock(type(layer).__call__):
+    if undo_log.is_foreign(layer, "call") or not keras_api.is_stock(type(layer).__call__):
         return "has had its `call` wrapped or replaced"
     if BACKEND.is_hooked(layer):
         return "has a hook"

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion import patterns, producers, roles, specs
 from keras_fastnorm.fusion.patterns import Block, Stop
@@ -14,6 +13,7 @@ from keras_fastnorm.ops.epilogue import LINEAR
 from keras_fastnorm.ops.kernels import Route, Withdrawn
 from keras_fastnorm.ops.producer import Produced, ProducerKernel
 from keras_fastnorm.ops.tensors import dtype_of, static_shape
+from keras_fastnorm.patching import undo_log
 
 
 def produce(block: Block, given: Arguments) -> Outcome | None:
@@ -39,7 +39,7 @@ def produce(block: Block, given: Arguments) -> Outcome | None:
                 return finished(block, kernel, spec)
         if given.other is not None:
             return None
-        y = ledger.stock(layer, "call")(block.lead.operation(x) if block.lead else x)
+        y = undo_log.stock(layer, "call")(block.lead.operation(x) if block.lead else x)
         return Outcome(y, block.bare() if block.followers and not block.norm else block)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_fastnorm.changes.ledger import Choice
+from keras_fastnorm.patching.undo_log import Choice
 
 _WIDTH = 100
 _MOST_REASONS = 7

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.fusion.patterns import Block
 from keras_fastnorm.ops.norm import Backlog
 from keras_fastnorm.ops.recipe import Part, Recipe
+from keras_fastnorm.patching import undo_log
 
 
 class Arguments(NamedTuple):
@@ -43,12 +43,12 @@ class Outcome(NamedTuple):
 class Ran(NamedTuple):
     kernel: Any  # None for Keras' own code
     spec: Any
-    choice: ledger.Choice
+    choice: undo_log.Choice
 
 
-def note(layer: keras.Layer, choice: ledger.Choice) -> None:
+def note(layer: keras.Layer, choice: undo_log.Choice) -> None:
     if not BACKEND.is_compiling() and not keras_api.in_symbolic_scope():
-        ledger.note_choice(layer, choice)
+        undo_log.note_choice(layer, choice)
 
 
 def entering(layer: keras.Layer, x: Any, given: Arguments) -> Any:

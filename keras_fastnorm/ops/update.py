@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Kernel
+from keras_fastnorm.patching import undo_log
 
 
 class LossScale(NamedTuple):
@@ -34,7 +34,7 @@ class UpdateKernel(Kernel):
 
 
 def reference(step: Step) -> str:
-    ledger.stock(step.optimizer, optimizer_api.UPDATE)(step.gradients, step.variables, step.rate)
+    undo_log.stock(step.optimizer, optimizer_api.UPDATE)(step.gradients, step.variables, step.rate)
     return ""
 
 
@@ -55,7 +55,7 @@ def overridden(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
     """The first of these methods that is not Keras' own, nor one of our hooks."""
     for name in methods:
         method = getattr(type(optimizer), name, None)
-        if ledger.is_foreign(optimizer, name) or (method and not keras_api.is_stock(method)):
+        if undo_log.is_foreign(optimizer, name) or (method and not keras_api.is_stock(method)):
             return name
     return ""
 

@@ -9,7 +9,7 @@ from keras import layers
 from support import BACKEND, normal, run_python
 
 from keras_fastnorm import FusedOptimizer, backends, cgroups, find_batch_size
-from keras_fastnorm.batch_size import memory, size_search
+from keras_fastnorm.tools.batch_size import memory, size_search
 
 X, Y = normal((3, 5)), normal((3, 2), 1)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -188,7 +188,7 @@ def test_a_sample_that_would_kill_the_process_is_not_tried(monkeypatch):
     stack = [layers.UpSampling1D(2**40), layers.Dense(1), layers.GlobalAveragePooling1D()]
     model = keras.Sequential([keras.Input((5, 1)), *stack])
     model.compile("sgd", loss="mse")
-    monkeypatch.setattr("keras_fastnorm.changes.trial._build", lambda *_: None)
+    monkeypatch.setattr("keras_fastnorm.patching.trial._build", lambda *_: None)
     monkeypatch.setattr(type(model), "train_on_batch", lambda *_: pytest.fail("it took a step"))
     with pytest.raises(MemoryError, match="needs at least"):
         find_batch_size(model, X[..., None], Y[:, :1], memory_limit_mb=2**20)
@@ -322,7 +322,7 @@ CONV_NET = """
     import keras, numpy as np
     from keras import layers
     from keras_fastnorm import find_batch_size
-    from keras_fastnorm.batch_size import memory
+    from keras_fastnorm.tools.batch_size import memory
 
     model = keras.Sequential([
         keras.Input((96, 96, 1)), layers.Conv2D(32, 1), layers.BatchNormalization(),

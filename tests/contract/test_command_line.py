@@ -11,11 +11,11 @@ from keras import layers
 from support import BACKEND, BEST_ROUTE, optimizer_route, residual_network, run_python
 
 from keras_fastnorm import FusedBatchNormalization, hardware
-from keras_fastnorm.cli import bench, self_test
-from keras_fastnorm.cli.contenders import Result
-from keras_fastnorm.cli.main import main
-from keras_fastnorm.cli.workloads import Workload, make_step
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.cli import bench, self_test
+from keras_fastnorm.tools.cli.contenders import Result
+from keras_fastnorm.tools.cli.main import main
+from keras_fastnorm.tools.cli.workloads import Workload, make_step
+from keras_fastnorm.tools.timing import pairing
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="concerns TensorFlow alone")
 

@@ -22,9 +22,9 @@ from support import (
 )
 
 from keras_fastnorm import FastNormCallback, convert, notices, optimizers, report
-from keras_fastnorm.changes import trust
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.ops import update_rules
+from keras_fastnorm.patching import trust
 
 X = normal((3, 8, 8, 3))
 

@@ -22,7 +22,7 @@ from tf_support import give_exact_moments, native, per_replica, traced_ops, two_
 
 from keras_fastnorm import FusedBatchNormalization
 from keras_fastnorm.backends.tensorflow import context as tf_context
-from keras_fastnorm.changes import ledger
+from keras_fastnorm.patching import undo_log
 
 SHAPE = (4, 3, 2, 5)
 X, R = tf.constant(normal(SHAPE)), tf.constant(normal(SHAPE, 5))
@@ -103,7 +103,7 @@ def test_xla_gets_plain_ops_whatever_is_forced(route):
     pair = NormPair(SHAPE, "relu")
     assert_close(*both(pair, lambda *s: tf.function(step_of(*s), jit_compile=True)(X, R)))
     assert (
-        ledger.last_choice(pair.fused).route == ("portable", "compiled by XLA")
+        undo_log.last_choice(pair.fused).route == ("portable", "compiled by XLA")
         or route == "portable"
     )
 
@@ -233,7 +233,7 @@ def test_keras_own_steps_run_inference_on_the_fast_route():
     model = residual_network(fused=True)
     model.compile(loss=LOSS)
     for run in (model.predict_on_batch, lambda x: model.test_on_batch(x, images()[1])):
-        ledger.undo(model.get_layer("stem"))
+        undo_log.undo(model.get_layer("stem"))
         run(images()[0])
         assert route_of(model.get_layer("stem")) == "native"
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))

@@ -15,12 +15,12 @@ from support import NormPair, assert_close, forward_backward, normal, route_of, 
 
 from keras_fastnorm import notices
 from keras_fastnorm.backends.tensorflow import binding, calls
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.native import library
 from keras_fastnorm.native.convolutions import Convolution
 from keras_fastnorm.native.requests import Output
 from keras_fastnorm.ops.conv import Layout
 from keras_fastnorm.ops.windows import Axis
+from keras_fastnorm.patching import undo_log
 
 LIBRARY = library.require()
 OPS = binding.ops()
@@ -225,7 +225,10 @@ def test_without_the_library_it_falls_back_and_says_so_once(monkeypatch):
         for _ in range(2):
             pair.check(normal((8, 4)))
     assert len(caught) == 1
-    assert ledger.last_choice(pair.fused).route == ("framework", "the compiled library is missing")
+    assert undo_log.last_choice(pair.fused).route == (
+        "framework",
+        "the compiled library is missing",
+    )
     monkeypatch.setenv("KERAS_FASTNORM_ROUTE", "native")
     with pytest.raises(RuntimeError, match="compiled library is missing"):
         pair.call_fused(normal((8, 4)))

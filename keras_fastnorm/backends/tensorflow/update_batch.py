@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import compat, context
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import update, update_rules
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import is_dense
 from keras_fastnorm.ops.update import Step
+from keras_fastnorm.patching import undo_log
 
 # Under these, each replica may write to its own copy of a variable.
 _MIRRORING = (
@@ -65,7 +65,7 @@ def _place(optimizer: keras.Optimizer, variable: Any) -> str | None:
     local = compat.local_variable(backing(variable))
     if local is None or local.dtype != tf.float32:
         return None
-    known = ledger.memory(optimizer).setdefault("places", {})
+    known = undo_log.memory(optimizer).setdefault("places", {})
     if id(local) not in known:
         state = optimizer_api.state_of(optimizer, variable)
         devices = {getattr(compat.local_variable(slot.value), "device", None) for slot in state}

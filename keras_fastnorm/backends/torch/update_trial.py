@@ -9,11 +9,11 @@ import torch
 
 from keras_fastnorm.backends.torch import context, trials, update_fused
 from keras_fastnorm.backends.torch import update as framework
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.update import Step, clipping_of, reference
+from keras_fastnorm.patching import undo_log
 
 _CHECKED = (1, 7, 4500)  # one has whole chunks and a part
 _TIMED = [4**power for power in range(3, 11)] * 4
@@ -65,7 +65,7 @@ def _run(ours: bool, device: str, variant: tuple, sizes: Sequence[int]) -> trial
         own = Step(optimizer, gradients, variables, rate)
         (framework.forward if framework.applies(own, Context()) else reference)(own)
 
-    ledger.patch(optimizer, optimizer_api.UPDATE, update)
+    undo_log.patch(optimizer, optimizer_api.UPDATE, update)
     results = [variable.value for variable in (*variables, *optimizer.variables)]
 
     @torch.no_grad()
@@ -73,7 +73,7 @@ def _run(ours: bool, device: str, variant: tuple, sizes: Sequence[int]) -> trial
         if ours:
             update_fused.whole_step(False, step)
         else:
-            ledger.stock(optimizer, optimizer_api.WHOLE_STEP)(step.gradients, variables)
+            undo_log.stock(optimizer, optimizer_api.WHOLE_STEP)(step.gradients, variables)
         return results
 
     return run

@@ -11,10 +11,10 @@ from keras import ops
 
 from keras_fastnorm import notices
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, loss_scaling, narrowing, precision
-from keras_fastnorm.changes.precision import Loan
 from keras_fastnorm.compat import keras_api, trainer_api
 from keras_fastnorm.compat.trainer_api import State
+from keras_fastnorm.patching import loss_scaling, narrowing, precision, undo_log
+from keras_fastnorm.patching.precision import Loan
 
 _CURE = 'Normalize the inputs and the targets, or pass precision="mixed_bfloat16" or None.'
 
@@ -22,7 +22,7 @@ _CURE = 'Normalize the inputs and the targets, or pass precision="mixed_bfloat16
 def install(loan: Loan) -> bool:
     """Returns whether anything changed. It takes effect when a step is next made."""
     patches = [
-        ledger.patch(loan.model, f"make_{kind}_function", functools.partial(_make, loan, kind))
+        undo_log.patch(loan.model, f"make_{kind}_function", functools.partial(_make, loan, kind))
         for kind in ("train", "test", "predict")
     ]
     return any(patches)
@@ -43,7 +43,7 @@ def update_scaling(model: keras.Model) -> bool:
 
 def _make(loan: Loan, kind: str, *args: Any, **kwargs: Any) -> Any:
     model, name = loan.model, f"{kind}_function"
-    make = ledger.stock(model, f"make_{name}")
+    make = undo_log.stock(model, f"make_{name}")
     if kind != "train" and loan.automatic:
         return make(*args, **kwargs)
     if getattr(model, name) is None or any((*args, *kwargs.values())):  # which is `force`

@@ -9,11 +9,11 @@ import numpy as np
 from keras import ops
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.fusion.convert import M, check_model
 from keras_fastnorm.ops import norm_moments
 from keras_fastnorm.ops.tensors import read
+from keras_fastnorm.patching import undo_log
+from keras_fastnorm.patching.convert import M, check_model
 
 
 def recalibrate(model: M, x: Any, *, batch_size: int | None = None, steps: int | None = None) -> M:
@@ -47,7 +47,7 @@ def recalibrate(model: M, x: Any, *, batch_size: int | None = None, steps: int |
     samples = 0
     with contextlib.ExitStack() as stack:
         for norm, tally in tallies.items():
-            stack.enter_context(ledger.replaced(norm, "call", _watching(norm, tally)))
+            stack.enter_context(undo_log.replaced(norm, "call", _watching(norm, tally)))
         batches = stack.enter_context(trainer_api.inputs_of(x, batch_size, steps))
         stack.enter_context(BACKEND.devices.same_random_state())
         stack.enter_context(BACKEND.no_gradients())

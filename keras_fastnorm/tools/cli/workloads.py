@@ -12,11 +12,11 @@ import numpy as np
 
 from keras_fastnorm import hardware
 from keras_fastnorm.callbacks import FastNormCallback
-from keras_fastnorm.cli import model_files
-from keras_fastnorm.cli.contenders import Contender
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion.to_stock import to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.tools.cli import model_files
+from keras_fastnorm.tools.cli.contenders import Contender
+from keras_fastnorm.tools.to_stock import to_stock
 
 MODES = ("graph", "eager", "xla")
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")

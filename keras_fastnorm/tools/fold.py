@@ -10,8 +10,8 @@ from keras import layers
 
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.fusion import roles
-from keras_fastnorm.fusion.to_stock import Copier, check_has_a_graph, to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, to_stock
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _HOSTS = {cls for cls, kind in roles.PRODUCERS.items() if kind in roles.PRODUCTS} - {

@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from keras_fastnorm.cli import bench, doctor, workloads
-from keras_fastnorm.cli.contenders import ContenderFailed
-from keras_fastnorm.cli.workloads import Workload
-from keras_fastnorm.timing import pairing
+from keras_fastnorm.tools.cli import bench, doctor, workloads
+from keras_fastnorm.tools.cli.contenders import ContenderFailed
+from keras_fastnorm.tools.cli.workloads import Workload
+from keras_fastnorm.tools.timing import pairing
 
 # For each backend, the modes that differ, and what `compile` takes for them.
 _ARGUMENTS = {

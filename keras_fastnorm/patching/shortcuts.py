@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import walks
+from keras_fastnorm.patching import undo_log
 
 
 def install(model: keras.Model) -> bool:
@@ -26,7 +26,7 @@ def install(model: keras.Model) -> bool:
     }
     # Only Keras' own code is known not to mind.
     stock = {name: hook for name, hook in hooks.items() if _is_inherited(model, name)}
-    return any([ledger.patch(model, n, _eagerly(model, n, hook)) for n, hook in stock.items()])
+    return any([undo_log.patch(model, n, _eagerly(model, n, hook)) for n, hook in stock.items()])
 
 
 def _is_inherited(model: keras.Model, name: str) -> bool:
@@ -38,7 +38,7 @@ def _eagerly(model: keras.Model, name: str, hook: Any) -> Any:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if BACKEND.is_compiling() or getattr(type(model), name) is not original:
-            return ledger.stock(model, name)(*args, **kwargs)
+            return undo_log.stock(model, name)(*args, **kwargs)
         return hook(model, *args, **kwargs)
 
     return method
@@ -72,4 +72,4 @@ def _zero_grad(model: keras.Model, set_to_none: bool = True) -> None:
     if set_to_none and BACKEND.eager and walks.has_parameters(model):
         BACKEND.eager.clear_gradients(model)
     else:
-        ledger.stock(model, "zero_grad")(set_to_none)
+        undo_log.stock(model, "zero_grad")(set_to_none)

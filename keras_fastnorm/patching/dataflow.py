@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.patching import undo_log
 
 
 class Call(NamedTuple):
@@ -84,7 +84,7 @@ def _trial(model: keras.Model) -> tuple[Call, list[Call]]:
 
     with contextlib.ExitStack() as stack:
         for layer in (model, *keras_api.children(model)):
-            stack.enter_context(ledger.replaced(layer, "call", recording(layer)))
+            stack.enter_context(undo_log.replaced(layer, "call", recording(layer)))
         if not keras_api.trial_call(model):
             return Call(model, [], []), []
     # JAX makes the call twice where a size is unknown.

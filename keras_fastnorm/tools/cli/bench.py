@@ -7,10 +7,10 @@ import sys
 from dataclasses import asdict, replace
 from typing import Any
 
-from keras_fastnorm.cli import contenders, doctor
-from keras_fastnorm.cli.contenders import Contender, Result
-from keras_fastnorm.cli.workloads import Workload, resolved
-from keras_fastnorm.timing import pairing, shares
+from keras_fastnorm.tools.cli import contenders, doctor
+from keras_fastnorm.tools.cli.contenders import Contender, Result
+from keras_fastnorm.tools.cli.workloads import Workload, resolved
+from keras_fastnorm.tools.timing import pairing, shares
 
 _SIDES = ("stock", "fused")
 _LINES = (

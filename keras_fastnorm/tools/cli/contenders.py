@@ -17,9 +17,9 @@ from typing import Any
 
 from keras_fastnorm import hardware
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.batch_size import memory
-from keras_fastnorm.timing import pairing, shares
-from keras_fastnorm.timing.shares import Shares
+from keras_fastnorm.tools.batch_size import memory
+from keras_fastnorm.tools.timing import pairing, shares
+from keras_fastnorm.tools.timing.shares import Shares
 
 # Otherwise the first process would take a whole GPU.
 _SHARE_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -10,9 +10,9 @@ from typing import Any, TypedDict
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, loss_scaling, traces
 from keras_fastnorm.compat import keras_api, trainer_api
 from keras_fastnorm.fusion import report, summary
+from keras_fastnorm.patching import loss_scaling, traces, undo_log
 
 _LABEL = BACKEND.profiler.PREFIX + "{}x"
 _REST = ("loss, and ops between layers", "stock")
@@ -76,7 +76,7 @@ def _labelled(model: keras.Model, layers: list[Any], optimizers: list[Any]) -> I
     with contextlib.ExitStack() as stack:
         for index, (owner, name, hook) in enumerate(hooks):
             labelled = functools.partial(hook, _LABEL.format(index), getattr(owner, name))
-            stack.enter_context(ledger.replaced(owner, name, labelled))
+            stack.enter_context(undo_log.replaced(owner, name, labelled))
         stack.enter_context(traces.unshared(model))
         stack.callback(vars(model).update, trainer_api.take_steps(model))
         yield

@@ -11,10 +11,11 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, trial
 from keras_fastnorm.compat import keras_api, trainer_api
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.timing import pairing, shares, sides
+from keras_fastnorm.patching import undo_log
+from keras_fastnorm.tools import trial
+from keras_fastnorm.tools.timing import pairing, shares, sides
 
 WORKS = ("train", "predict")
 
@@ -92,7 +93,7 @@ def benchmark(
 def _stepping_as_in_fit(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     if keras_api.is_stock(model.train_step):
         return contextlib.nullcontext()
-    return ledger.replaced(model, "train_step", trainer_api.train_step_as_in_fit(model))
+    return undo_log.replaced(model, "train_step", trainer_api.train_step_as_in_fit(model))
 
 
 def _check(model: Any, work: Any, rounds: Any) -> None:

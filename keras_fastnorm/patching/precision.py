@@ -13,9 +13,9 @@ import keras
 from keras import DTypePolicy
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, narrowing
-from keras_fastnorm.changes.dataflow import Dataflow
 from keras_fastnorm.compat import keras_api
+from keras_fastnorm.patching import narrowing, undo_log
+from keras_fastnorm.patching.dataflow import Dataflow
 
 _SWITCHABLE = ("float32", "mixed_float16", "mixed_bfloat16")
 _LOAN, _LENT = "loan", "precision"
@@ -75,8 +75,10 @@ class Loan:
         self.withdraw("")
         for layer in chosen:
             layer.dtype_policy = _Lent(own_policy(layer), self)
-            ledger.note_change(layer, _LENT, functools.partial(_give_back, layer))
-            ledger.patch(layer, keras_api.BEFORE_QUANTIZING, functools.partial(_quantizing, layer))
+            undo_log.note_change(layer, _LENT, functools.partial(_give_back, layer))
+            undo_log.patch(
+                layer, keras_api.BEFORE_QUANTIZING, functools.partial(_quantizing, layer)
+            )
         return True
 
     def distrust_images(self) -> bool:
@@ -100,7 +102,7 @@ class Loan:
     def in_force(self) -> Iterator[None]:
         """Only within the model's own `call`: a user's `train_step` may call its parts too."""
         self._inner = self.model.call
-        with ledger.replaced(self.model, "call", self._call):
+        with undo_log.replaced(self.model, "call", self._call):
             yield
 
     def _counted(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,13 +151,13 @@ class _Lent(DTypePolicy):
 
 
 def loan_of(model: keras.Layer) -> Loan | None:
-    return ledger.memory(model)[_LOAN] if ledger.is_changed(model, _LOAN) else None
+    return undo_log.memory(model)[_LOAN] if undo_log.is_changed(model, _LOAN) else None
 
 
 def open_loan(model: keras.Model, automatic: bool) -> Loan:
     if (loan := loan_of(model)) is None:
-        loan = ledger.memory(model)[_LOAN] = Loan(model, automatic)
-        ledger.note_change(model, _LOAN, lambda: None)
+        loan = undo_log.memory(model)[_LOAN] = Loan(model, automatic)
+        undo_log.note_change(model, _LOAN, lambda: None)
     return loan
 
 
@@ -183,7 +185,7 @@ def _give_back(layer: keras.Layer) -> None:
 def _quantizing(layer: keras.Layer, mode: str, _: str) -> None:
     """A quantized policy is named after the one before it, and is saved."""
     _give_back(layer)
-    ledger.stock(layer, keras_api.BEFORE_QUANTIZING)(mode, layer.compute_dtype)
+    undo_log.stock(layer, keras_api.BEFORE_QUANTIZING)(mode, layer.compute_dtype)
 
 
 def _computing_layers(model: keras.Model) -> list[keras.Layer]:

@@ -10,9 +10,10 @@ import keras
 import numpy as np
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.batch_size import memory, size_search
-from keras_fastnorm.changes import ledger, trial
 from keras_fastnorm.compat import graph_api, keras_api, trainer_api
+from keras_fastnorm.patching import undo_log
+from keras_fastnorm.tools import trial
+from keras_fastnorm.tools.batch_size import memory, size_search
 
 # The second step meets what the first left behind, as every later one does.
 _STEPS = 2
@@ -188,7 +189,7 @@ def _largest_tensor(model: keras.Model, batch: Any) -> int:
 
     with contextlib.ExitStack() as stack:
         for layer in keras_api.all_layers(model)[1:]:
-            stack.enter_context(ledger.replaced(layer, "call", measuring(layer.call)))
+            stack.enter_context(undo_log.replaced(layer, "call", measuring(layer.call)))
         keras_api.trial_call(model, batch[0])
     return max(*sizes, 1)
 

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import keras
 
 from keras_fastnorm import layers
-from keras_fastnorm.changes import ledger, loss_scaling, traces
-from keras_fastnorm.changes.optimizer import fuse
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.fusion.convert import convert, owners_in
+from keras_fastnorm.patching import loss_scaling, traces, undo_log
+from keras_fastnorm.patching.convert import convert, owners_in
+from keras_fastnorm.patching.optimizer import fuse
 
 T = TypeVar("T")
 _Entries = list[dict[str, Any]]
@@ -28,7 +28,7 @@ class Side:
         self._entries: _Entries = [{} for _ in owners]
 
     def take(self) -> None:
-        self._entries = [ledger.take(x) | trainer_api.take_steps(x) for x in self._owners]
+        self._entries = [undo_log.take(x) | trainer_api.take_steps(x) for x in self._owners]
 
     def put(self) -> None:
         for owner, entries in zip(self._owners, self._entries, strict=True):

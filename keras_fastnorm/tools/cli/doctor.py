@@ -10,10 +10,10 @@ import keras
 
 from keras_fastnorm import cudnn, hardware, notices
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import trust
-from keras_fastnorm.cli import self_test
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.kernels import VARIABLE, forced
+from keras_fastnorm.patching import trust
+from keras_fastnorm.tools.cli import self_test
 
 
 def environment() -> dict[str, str]:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, loss_scaling, shortcuts, traces, trust
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import calls, graphs, probe, roles
+from keras_fastnorm.fusion import calls, graphs, roles
 from keras_fastnorm.ops import kernels
+from keras_fastnorm.patching import loss_scaling, probe, shortcuts, traces, trust, undo_log
 
 M = TypeVar("M", bound=keras.Layer)
 
@@ -51,7 +51,7 @@ def revert(model: M) -> M:
     Weights and optimizer state stay as training left them.
     """
     check_model(model)
-    changed = [ledger.undo(owner) for owner in owners_in(model)]
+    changed = [undo_log.undo(owner) for owner in owners_in(model)]
     if any(changed):
         traces.forget(model)
     return model
@@ -109,10 +109,10 @@ def _convert_container(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.Model):
         changed |= shortcuts.install(layer)
     if isinstance(layer, keras.Sequential):  # it makes a new graph whenever a layer is added
-        ledger.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
+        undo_log.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
     elif not layer.built and not type(layer).__module__.startswith("keras."):
         # `build` makes layers.
-        ledger.when_built(layer, "convert", lambda: _convert_all(layer, Depth.GRAPHS))
+        undo_log.when_built(layer, "convert", lambda: _convert_all(layer, Depth.GRAPHS))
     grows = any(kernel.extend for kernel in BACKEND.norms)
     if grows and graph_api.graph_of(layer) is None and not isinstance(layer, keras.Sequential):
         for child in keras_api.children(layer):

@@ -11,9 +11,9 @@ from typing import Any
 import keras
 from keras.optimizers import LossScaleOptimizer
 
-from keras_fastnorm.changes import ledger
-from keras_fastnorm.changes import optimizer as hooks
 from keras_fastnorm.compat import keras_api, optimizer_api
+from keras_fastnorm.patching import optimizer as hooks
+from keras_fastnorm.patching import undo_log
 
 _SCALER = "scaler"
 _OF_THE_SCALER = (
@@ -55,7 +55,7 @@ def stepping_optimizer(model: keras.Layer) -> keras.Optimizer | None:
 
 def users_optimizer(model: keras.Layer) -> keras.Optimizer | None:
     optimizer = stepping_optimizer(model)
-    ours = optimizer is not None and ledger.is_changed(optimizer, _SCALER)
+    ours = optimizer is not None and undo_log.is_changed(optimizer, _SCALER)
     return optimizer.inner_optimizer if optimizer and ours else optimizer
 
 
@@ -106,11 +106,11 @@ def set_scaled(model: keras.Model, wanted: bool) -> bool:
         return True
     with _scope(model):
         scaler = LossScaleOptimizer(inner, name="loss_scale_optimizer")
-    ledger.note_change(scaler, _SCALER, lambda: _show(model, inner))
+    undo_log.note_change(scaler, _SCALER, lambda: _show(model, inner))
     if hooks.is_fused(inner):
         hooks.fuse(scaler, lasting=False)
     # On TensorFlow, a model with no Input gets here in its first step.
-    _show(model, scaler if ledger.memory(model).get("in step") else _Face(scaler))
+    _show(model, scaler if undo_log.memory(model).get("in step") else _Face(scaler))
     return True
 
 
@@ -122,11 +122,11 @@ def in_force(model: keras.Model) -> Iterator[list[keras.Variable]]:
     if scaler is not inner:
         own = _own_variables(model, scaler)
         _show(model, scaler)
-    ledger.memory(model)["in step"] = True
+    undo_log.memory(model)["in step"] = True
     try:
         yield own
     finally:
-        ledger.memory(model)["in step"] = False
+        undo_log.memory(model)["in step"] = False
         if (now := stepping_optimizer(model)) is not users_optimizer(model):
             _show(model, shown if now is scaler else _Face(now))
 
@@ -166,16 +166,16 @@ def accept_scaled_files(model: keras.Model) -> None:
                 for variable, value in zip(own, values, strict=False):
                     variable.assign(value)
                 store = {str(i): value for i, value in enumerate(values[_SCALERS_VARIABLES:])}
-        ledger.stock(optimizer, "load_own_variables")(store)
+        undo_log.stock(optimizer, "load_own_variables")(store)
 
-    ledger.patch(optimizer, "load_own_variables", load)
+    undo_log.patch(optimizer, "load_own_variables", load)
 
 
 def _own_variables(model: keras.Model, scaler: Any) -> list[keras.Variable]:
     inner = scaler.inner_optimizer
     if inner.built and not scaler.built:
         # The scaler builds its inner optimizer, which a subclass may not expect twice.
-        with _scope(model), ledger.replaced(inner, "build", lambda variables: None):
+        with _scope(model), undo_log.replaced(inner, "build", lambda variables: None):
             scaler.build(optimizer_api.built_variables(inner))
     return list(scaler.variables[: -len(inner.variables)])
 

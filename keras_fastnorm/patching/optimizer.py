@@ -12,11 +12,11 @@ import numpy as np
 from keras.optimizers import LossScaleOptimizer
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger, trust
 from keras_fastnorm.compat import optimizer_api
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context, Route, Withdrawn
 from keras_fastnorm.ops.update import LossScale, Step, UpdateKernel, overridden
+from keras_fastnorm.patching import trust, undo_log
 
 _FUSED = "fused"
 _Hooks = dict[str, Callable[..., Any]]
@@ -41,23 +41,23 @@ def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
 def _fuse_each(composite: keras.Optimizer, lasting: bool) -> bool:
     def build(*args: Any, **kwargs: Any) -> None:
         # A function that maps variables to optimizers names them only now.
-        ledger.stock(composite, "build")(*args, **kwargs)
+        undo_log.stock(composite, "build")(*args, **kwargs)
         _fuse_each(composite, lasting)
 
     changed = [fuse(inner, lasting) for inner in composite.optimizers]
     if not is_fused(composite):
-        ledger.note_change(composite, _FUSED, lambda: None, lasting)
-    return ledger.patch(composite, "build", build, lasting) or any(changed)
+        undo_log.note_change(composite, _FUSED, lambda: None, lasting)
+    return undo_log.patch(composite, "build", build, lasting) or any(changed)
 
 
 def _install(optimizer: keras.Optimizer, lasting: bool) -> None:
     scales = isinstance(optimizer, LossScaleOptimizer)
-    ledger.note_change(optimizer, _FUSED, lambda: None, lasting)
+    undo_log.note_change(optimizer, _FUSED, lambda: None, lasting)
     hooks = {} if scales else _where_stock(optimizer, _update_hook(optimizer))
     if BACKEND.all_finite is not None:
         hooks |= _scaler_hooks(optimizer, BACKEND.all_finite) if scales else _step_hooks(optimizer)
     for name, hook in hooks.items():
-        ledger.patch(optimizer, name, hook, lasting)
+        undo_log.patch(optimizer, name, hook, lasting)
 
 
 def _agrees(optimizer: keras.Optimizer) -> bool:
@@ -86,7 +86,7 @@ def _probe(cls: type, settings: dict[str, Any], scales: bool, fused: bool) -> li
 
 
 def is_fused(optimizer: keras.Optimizer) -> bool:
-    return ledger.is_changed(optimizer, _FUSED)
+    return undo_log.is_changed(optimizer, _FUSED)
 
 
 def choose(step: Step, context: Context | None = None) -> tuple[UpdateKernel, Route]:
@@ -98,7 +98,7 @@ def choose(step: Step, context: Context | None = None) -> tuple[UpdateKernel, Ro
 
 def _note(optimizer: keras.Optimizer, route: Route) -> None:
     if not BACKEND.is_compiling():
-        ledger.note_choice(optimizer, ledger.Choice(route))
+        undo_log.note_choice(optimizer, undo_log.Choice(route))
 
 
 def _update_hook(optimizer: keras.Optimizer) -> _Hooks:
@@ -158,20 +158,20 @@ def _step_hooks(optimizer: keras.Optimizer) -> _Hooks:
             except Withdrawn:
                 pass
         gradients = gradients if scale is None else [scale.unscale(g) for g in gradients]
-        ledger.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
+        undo_log.stock(optimizer, optimizer_api.WHOLE_STEP)(gradients, variables)
 
     def apply(grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if trainable_variables is not None:
             trainable_variables = list(trainable_variables)
         if optimizer.loss_scale_factor is not None and _may_defer(optimizer):
             grads = _defer(optimizer, grads, trainable_variables, None)
-        ledger.stock(optimizer, "apply")(grads, trainable_variables)
+        undo_log.stock(optimizer, "apply")(grads, trainable_variables)
 
     def build(*args: Any, **kwargs: Any) -> None:
         # `compile` may have put a loss scaler around us, which needs its hooks too.
         if scaler := optimizer_api.scaler_building(optimizer):
-            fuse(scaler, ledger.is_lasting(optimizer, _FUSED))
-        ledger.stock(optimizer, "build")(*args, **kwargs)
+            fuse(scaler, undo_log.is_lasting(optimizer, _FUSED))
+        undo_log.stock(optimizer, "build")(*args, **kwargs)
 
     hooks: _Hooks = {optimizer_api.WHOLE_STEP: whole_step, "apply": apply}
     return _where_stock(optimizer, hooks) | {"build": build}
@@ -181,7 +181,7 @@ def _scaler_hooks(scaler: LossScaleOptimizer, all_finite: Callable[..., Any]) ->
     def finite_step(gradients: Sequence[Any], variables: Any) -> None:
         inner = scaler.inner_optimizer
         if not _may_defer(inner) or inner.loss_scale_factor is not None:
-            ledger.stock(scaler, optimizer_api.FINITE_STEP)(gradients, variables)
+            undo_log.stock(scaler, optimizer_api.FINITE_STEP)(gradients, variables)
             return
         value = keras.ops.convert_to_tensor(scaler.dynamic_scale) + 0.0
         scale = LossScale(value, lambda g: keras.ops.divide(g, value))
@@ -191,7 +191,7 @@ def _scaler_hooks(scaler: LossScaleOptimizer, all_finite: Callable[..., Any]) ->
         scaler.dynamic_scale.assign(keras.ops.where(grows, value * 2.0, value))
 
     def check_finite(grads: Sequence[Any]) -> Any:
-        return all_finite(grads, ledger.stock(scaler, "check_finite"))
+        return all_finite(grads, undo_log.stock(scaler, "check_finite"))
 
     hooks: _Hooks = {optimizer_api.FINITE_STEP: finite_step, "check_finite": check_finite}
     return _where_stock(scaler, hooks)

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import ledger
 from keras_fastnorm.compat import keras_api, optimizer_api
+from keras_fastnorm.patching import undo_log
 
 
 def forget(model: keras.Layer) -> None:
@@ -16,7 +16,7 @@ def forget(model: keras.Layer) -> None:
     for each in _models(model):
         each.test_function = each.predict_function = None
         if _trains_other_weights(each):
-            ledger.memory(each)["kept step"] = each.train_function
+            undo_log.memory(each)["kept step"] = each.train_function
         else:
             each.train_function = None
 
@@ -26,10 +26,10 @@ def unshared(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     make = model.make_train_function
 
     def make_anew(*args: Any, **kwargs: Any) -> Any:
-        with ledger.replaced(model, "train_step", functools.partial(model.train_step)):
+        with undo_log.replaced(model, "train_step", functools.partial(model.train_step)):
             return make(*args, **kwargs)
 
-    return ledger.replaced(model, "make_train_function", make_anew)
+    return undo_log.replaced(model, "make_train_function", make_anew)
 
 
 def notes(model: keras.Layer) -> list[str]:
@@ -38,7 +38,7 @@ def notes(model: keras.Layer) -> list[str]:
         "compile it again for a faster one."
         for each in _models(model)
         if _trains_other_weights(each)
-        and ledger.memory(each).get("kept step") is each.train_function
+        and undo_log.memory(each).get("kept step") is each.train_function
     ]
 
 

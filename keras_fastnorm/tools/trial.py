@@ -12,8 +12,8 @@ import keras
 import numpy as np
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.changes import loss_scaling
 from keras_fastnorm.compat import keras_api, trainer_api
+from keras_fastnorm.patching import loss_scaling
 
 
 def leaves(samples: Any) -> list[np.ndarray]:

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 from keras import activations, layers, ops
 
-from keras_fastnorm.changes.dataflow import Call, Dataflow
 from keras_fastnorm.compat import keras_api, trainer_api
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.patching.dataflow import Call, Dataflow
 
 
 def _classes(names: str, ranks: Sequence[str] = ("",)) -> set[type]:

@@ -4,11 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from keras_fastnorm.cli import all_modes, bench, doctor
-from keras_fastnorm.cli.contenders import ContenderFailed
-from keras_fastnorm.cli.workloads import MODES, PRECISIONS, Workload, default_mode
 from keras_fastnorm.ops import kernels
-from keras_fastnorm.timing.live import WORKS
+from keras_fastnorm.tools.cli import all_modes, bench, doctor
+from keras_fastnorm.tools.cli.contenders import ContenderFailed
+from keras_fastnorm.tools.cli.workloads import MODES, PRECISIONS, Workload, default_mode
+from keras_fastnorm.tools.timing.live import WORKS
 
 
 def positive(text: str) -> int:
