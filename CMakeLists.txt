@@ -45,7 +45,8 @@ if(FASTNORM_WERROR)
 endif()
 
 set(sources core/by_name.cc core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
-    core/window.cc edges/checked.cc edges/edges.cc norm/interface.cc norm/norm.cc norm/samples.cc
+    core/window.cc fusion/checked.cc fusion/elementwise.cc fusion/epilogue.cc fusion/prologue.cc
+    norm/interface.cc norm/norm.cc norm/samples.cc
     pool/images.cc pool/interface.cc pool/windows.cc
     conv/conv.cc conv/depthwise.cc conv/direct.cc conv/interface.cc conv/winograd.cc
     update/interface.cc update/update.cc)

@@ -138,24 +138,24 @@ typedef struct {
   float epsilon;
   const char* activation;
   float parameter;
-} fastnorm_steps;
+} fastnorm_elementwise;
 
-/* An input that is steps(x) * gate, and is never made whole. The gate is [count, channels], or
- * null. */
+/* An input that is elementwise(x) * gate, and is never made whole. The gate is [count, channels],
+ * or null. */
 typedef struct {
   const fastnorm_tensor *x, *gate;
-  fastnorm_steps steps;
-} fastnorm_operand;
+  fastnorm_elementwise elementwise;
+} fastnorm_prologue;
 
 /* Makes it whole. */
-int fastnorm_read(const fastnorm_operand* x, const fastnorm_tensor* y, fastnorm_error* error);
+int fastnorm_read(const fastnorm_prologue* x, const fastnorm_tensor* y, fastnorm_error* error);
 /* Of y = x * gate. */
-int fastnorm_gate_backward(const fastnorm_operand* x, const fastnorm_tensor* gate,
+int fastnorm_gate_backward(const fastnorm_prologue* x, const fastnorm_tensor* gate,
                            const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                            const fastnorm_tensor* dgate, fastnorm_error* error);
 
 /* Each image's mean; y is [count, channels]. */
-int fastnorm_mean_forward(const fastnorm_operand* x, const fastnorm_tensor* y,
+int fastnorm_mean_forward(const fastnorm_prologue* x, const fastnorm_tensor* y,
                           fastnorm_error* error);
 int fastnorm_mean_backward(const fastnorm_tensor* dy, const fastnorm_tensor* skip,
                            const fastnorm_tensor* dx, fastnorm_error* error);
@@ -169,7 +169,7 @@ typedef struct {
 /* The zeros count, and the further padding doesn't. A pool takes the maximum if it is given
  * `choices`, and else the average. Those are uint8 in y's shape, and hold the tap of each first
  * maximum, or of a NaN; so there may be at most 256 taps. */
-int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_operand* x,
+int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_prologue* x,
                           const fastnorm_tensor* y, const fastnorm_tensor* choices,
                           fastnorm_error* error);
 int fastnorm_pool_backward(const fastnorm_axis axes[3], const fastnorm_tensor* dy,
@@ -180,7 +180,7 @@ int fastnorm_pool_backward(const fastnorm_axis axes[3], const fastnorm_tensor* d
 enum {
   FASTNORM_PLAIN,
   FASTNORM_DEPTHWISE,  /* [axes, channels, filters for each] */
-  FASTNORM_TRANSPOSED, /* [axes, filters, channels]; the axes lead from y to x */
+  FASTNORM_TRANSPOSED, /* [axes, filters, channels]; the axes are those of a convolution of y */
   FASTNORM_MATRIX      /* [channels, filters], for x of any rank; it has no axes */
 };
 
@@ -190,22 +190,22 @@ typedef struct {
   int32_t layout;
 } fastnorm_conv;
 
-/* y = steps(convolution + bias), and the moments of that. Each pointer may be null: the last two
- * together. */
+/* y = elementwise(convolution + bias), and the moments of that. Each pointer may be null: the last
+ * two together. */
 typedef struct {
   const fastnorm_tensor* bias;
-  fastnorm_steps steps;
+  fastnorm_elementwise elementwise;
   const fastnorm_tensor *mean, *variance;
-} fastnorm_ending;
+} fastnorm_epilogue;
 
-int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_operand* x,
-                          const fastnorm_tensor* weights, const fastnorm_ending* ending,
+int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_prologue* x,
+                          const fastnorm_tensor* weights, const fastnorm_epilogue* epilogue,
                           const fastnorm_tensor* y, fastnorm_error* error);
 int fastnorm_conv_input_gradient(const fastnorm_conv* conv, const fastnorm_tensor* dy,
                                  const fastnorm_tensor* weights, const fastnorm_tensor* skip,
                                  const fastnorm_tensor* dx, fastnorm_error* error);
 /* `dbias` may be null. */
-int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_operand* x,
+int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_prologue* x,
                                   const fastnorm_tensor* dy, const fastnorm_tensor* dweights,
                                   const fastnorm_tensor* dbias, fastnorm_error* error);
 

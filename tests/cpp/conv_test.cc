@@ -4,7 +4,7 @@
 
 #include "conv/winograd.h"
 #include "core/thread_pool.h"
-#include "edge_case.h"
+#include "fusion_case.h"
 
 namespace fastnorm::testing {
 namespace {
@@ -39,12 +39,12 @@ void check_moments(const Floats& y, const Floats& mean, const Floats& variance) 
   }
 }
 
-// Returns all results, one after another. `kind` chooses the steps at its edges.
+// Returns all results, one after another. `kind` chooses the prologue and the epilogue.
 Floats check(const Conv& conv, int kind = 0, bool biased = true) {
   const int64_t channels = conv.groups * conv.channels, filters = conv.all_filters();
   const int64_t images = std::max<int64_t>(conv.images, 1);
-  const EdgeCase first(conv.images, conv.input_pixels() / images, channels, kind);
-  const EdgeCase last(conv.images, conv.pixels() / images, filters, kind * 7 % 32 & ~4);
+  const FusionCase first(conv.images, conv.input_pixels() / images, channels, kind);
+  const FusionCase last(conv.images, conv.pixels() / images, filters, kind * 7 % 32 & ~4);
   const Floats raw = uniform(conv.input_pixels() * channels, -1, 1, 1), x = first.made(raw);
   const Floats dy = uniform(conv.pixels() * filters, -1, 1, 2);
   const Floats w = uniform(conv.patch() * filters, -1, 1, 3), b = uniform(filters, -1, 1, 4);
@@ -54,11 +54,11 @@ Floats check(const Conv& conv, int kind = 0, bool biased = true) {
   const float *bias = biased ? b.data() : nullptr, *early = conv.is_depthwise() ? nullptr : bias;
   Sink plain(y.data(), filters, {}, early ? nullptr : bias);
   conv_forward(conv, first.source(raw), w.data(), early, plain);
-  Sink ending(ended.data(), filters, last.steps, early ? nullptr : bias, true);
-  conv_forward(conv, first.source(raw), w.data(), early, ending);
-  ending.moments(conv.pixels(), mean.data(), variance.data());
-  Steps skip;
-  skip.residual = first.steps.residual;
+  Sink epilogue(ended.data(), filters, last.elementwise, early ? nullptr : bias, true);
+  conv_forward(conv, first.source(raw), w.data(), early, epilogue);
+  epilogue.moments(conv.pixels(), mean.data(), variance.data());
+  Elementwise skip;
+  skip.residual = first.elementwise.residual;
   Sink back(dx.data(), channels, skip);
   conv_input_gradient(conv, Source(dy.data(), filters), w.data(), back);
   conv_weight_gradient(conv, first.source(raw), dy.data(), dw.data(), db.data());

@@ -102,10 +102,10 @@ TEST(the_convolutions_interface) {
     const Shape kernel{2, 3, 2, depthwise ? 1 : filters};
     Filled x({3, 4, 3, 2}, 2), weights(kernel, 2), y({3, 2, 1, filters}, 0), bias({filters}, 1);
     Filled gate({3, 2}, .5), mean(bias.sizes, 0), variance(bias.sizes, 1);
-    const fastnorm_operand operand{&x, &gate, {}};
-    fastnorm_ending ending{&bias, {}, &mean, &variance};
+    const fastnorm_prologue prologue{&x, &gate, {}};
+    fastnorm_epilogue epilogue{&bias, {}, &mean, &variance};
     const Call forward = [&](auto* e) {
-      return fastnorm_conv_forward(&conv, &operand, &weights, &ending, &y, e);
+      return fastnorm_conv_forward(&conv, &prologue, &weights, &epilogue, &y, e);
     };
     check_operands(forward, {&x, &gate, &weights, &y, &bias, &mean, &variance});
     CHECK(y.all(depthwise ? 13 : 25) && mean.all(y.values[0]) && variance.all(0));
@@ -117,12 +117,12 @@ TEST(the_convolutions_interface) {
     CHECK(dx.all(depthwise ? 3 : 11));
     check_operands(
         [&](auto* e) {
-          return fastnorm_conv_weight_gradient(&conv, &operand, &dy, &dweights, &bias, e);
+          return fastnorm_conv_weight_gradient(&conv, &prologue, &dy, &dweights, &bias, e);
         },
         {&x, &dy, &dweights, &bias});
     CHECK(dweights.all(6) && bias.all(6));
 
-    ending.steps.activation = "tanh";
+    epilogue.elementwise.activation = "tanh";
     check_rejected(forward, "tanh");
     conv.axes[0].dilation = 2;
     check_rejected(forward, "dilation");
@@ -139,18 +139,18 @@ TEST(transposed_convolutions_and_matrices) {
     const int times = conv == &doubling ? 2 : 1;
     Filled x({2, 3, 4}, -1), y({2, 3 * times, 5}, 0), bias({5}, 1), dx(x.sizes, 0);
     Filled weights(times == 2 ? Shape{2, 5, 4} : Shape{4, 5}, 2);
-    fastnorm_operand operand{&x, nullptr, {}};
-    operand.steps.activation = "leaky_relu", operand.steps.parameter = -1;
-    const fastnorm_ending ending{&bias, {}, nullptr, nullptr};
+    fastnorm_prologue prologue{&x, nullptr, {}};
+    prologue.elementwise.activation = "leaky_relu", prologue.elementwise.parameter = -1;
+    const fastnorm_epilogue epilogue{&bias, {}, nullptr, nullptr};
     check_operands(
-        [&](auto* e) { return fastnorm_conv_forward(conv, &operand, &weights, &ending, &y, e); },
+        [&](auto* e) { return fastnorm_conv_forward(conv, &prologue, &weights, &epilogue, &y, e); },
         {&x, &weights, &y});
     check_operands(
         [&](auto* e) { return fastnorm_conv_input_gradient(conv, &y, &weights, nullptr, &dx, e); },
         {&y, &weights, &dx});
     check_operands(
         [&](auto* e) {
-          return fastnorm_conv_weight_gradient(conv, &operand, &y, &weights, &bias, e);
+          return fastnorm_conv_weight_gradient(conv, &prologue, &y, &weights, &bias, e);
         },
         {&x, &y, &weights, &bias});
     CHECK(y.all(9) && dx.all(90 * times) && weights.all(54) && bias.all(54 * times));
@@ -159,29 +159,29 @@ TEST(transposed_convolutions_and_matrices) {
 
 TEST(the_pools_interface) {
   Filled x({2, 4, 3}, 2), y({2, 2, 3}, 0), dx(x.sizes, 0), each({2, 3}, 0), dgate(each.sizes, 0);
-  const fastnorm_operand operand{&x, nullptr, {}};
+  const fastnorm_prologue prologue{&x, nullptr, {}};
   fastnorm_axis axes[3] = {{2, 2, 1, 0, 0}};
   const Call forward = [&](auto* e) {
-    return fastnorm_pool_forward(axes, &operand, &y, nullptr, e);
+    return fastnorm_pool_forward(axes, &prologue, &y, nullptr, e);
   };
   check_operands(forward, {&x, &y});
   check_operands([&](auto* e) { return fastnorm_pool_backward(axes, &y, nullptr, &x, &dx, e); },
                  {&y, &x, &dx});
   CHECK(y.all(2) && dx.all(3));
-  check_rejected([&](auto* e) { return fastnorm_pool_forward(axes, &operand, &y, &y, e); },
+  check_rejected([&](auto* e) { return fastnorm_pool_forward(axes, &prologue, &y, &y, e); },
                  "uint8");
   axes[0].stride = 20;
   check_rejected(forward, "hold an input");
 
-  check_operands([&](auto* e) { return fastnorm_mean_forward(&operand, &each, e); }, {&x, &each});
+  check_operands([&](auto* e) { return fastnorm_mean_forward(&prologue, &each, e); }, {&x, &each});
   check_operands([&](auto* e) { return fastnorm_mean_backward(&each, &x, &dx, e); },
                  {&each, &x, &dx});
   CHECK(each.all(2) && dx.all(2.5));
   check_operands(
-      [&](auto* e) { return fastnorm_gate_backward(&operand, &each, &x, &dx, &dgate, e); },
+      [&](auto* e) { return fastnorm_gate_backward(&prologue, &each, &x, &dx, &dgate, e); },
       {&x, &each, &dx, &dgate});
   CHECK(dx.all(4) && dgate.all(16));
-  check_operands([&](auto* e) { return fastnorm_read(&operand, &dx, e); }, {&x, &dx});
+  check_operands([&](auto* e) { return fastnorm_read(&prologue, &dx, e); }, {&x, &dx});
   CHECK(dx.all(2));
 }
 
@@ -298,9 +298,9 @@ TEST(each_kernel_by_its_name) {
   CHECK(dx.all(2) && a.all(8) && b.all(8));
 
   Filled weights({1, 1, 3, 3}, 1), state(weights.sizes, 0), scalars({7}, 1);
-  // What a recipe adds to a request, and what a convolution's ending does.
-  const auto reading = [](Filled* own, const std::vector<Filled*>& others, size_t ending = 0) {
-    std::vector<Filled*> all(7 + others.size() + ending);
+  // What a recipe adds to a request, and what a convolution's epilogue does.
+  const auto reading = [](Filled* own, const std::vector<Filled*>& others, size_t epilogue = 0) {
+    std::vector<Filled*> all(7 + others.size() + epilogue);
     all[0] = own, std::copy(others.begin(), others.end(), all.begin() + 7);
     return all;
   };

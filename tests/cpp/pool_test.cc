@@ -1,7 +1,7 @@
 #include "pool/pool.h"
 
 #include "core/thread_pool.h"
-#include "edge_case.h"
+#include "fusion_case.h"
 
 namespace fastnorm::testing {
 namespace {
@@ -34,17 +34,18 @@ std::vector<Term> terms_of(const Pool& pool, int64_t pixel) {
 void check(const Pool& pool, bool is_max, int kind) {
   const Window &a = pool.planes.window, &b = pool.rows.window, &c = pool.columns.window;
   const int64_t channels = pool.channels, outputs = pool.images * a.outputs * b.outputs * c.outputs;
-  const EdgeCase edge(pool.images, a.inputs * b.inputs * c.inputs, channels, kind);
-  const Floats raw = uniform(edge.residual.size(), -1, 1, 1), x = edge.made(raw);
+  const FusionCase fusion(pool.images, a.inputs * b.inputs * c.inputs, channels, kind);
+  const Floats raw = uniform(fusion.residual.size(), -1, 1, 1), x = fusion.made(raw);
   const Floats dy = uniform(outputs * channels, -1, 1, 2);
   Floats y(dy.size(), kNan), dx(x.size(), kNan);
   std::vector<uint8_t, Fenced<uint8_t>> choices(y.size());
   uint8_t* chosen = is_max ? choices.data() : nullptr;
-  pool_forward(pool, edge.source(raw), y.data(), chosen);
-  pool_backward(pool, dy.data(), chosen, edge.steps.residual, dx.data());
+  pool_forward(pool, fusion.source(raw), y.data(), chosen);
+  pool_backward(pool, dy.data(), chosen, fusion.elementwise.residual, dx.data());
 
   Exact values(y.size()), gradients(dx.size());
-  for (size_t i = 0; edge.steps.residual && i < dx.size(); ++i) gradients.add(i, edge.residual[i]);
+  for (size_t i = 0; fusion.elementwise.residual && i < dx.size(); ++i)
+    gradients.add(i, fusion.residual[i]);
   for (int64_t pixel = 0; pixel < outputs; ++pixel) {
     const std::vector<Term> all = terms_of(pool, pixel);
     for (int64_t k = 0, at = pixel * channels; k < channels; ++k, ++at) {
@@ -93,13 +94,13 @@ ISA_TEST(a_maximum_shows_a_nan_wherever_it_is) {
 // Returns the sums.
 Floats check(const Images& images, int kind) {
   const int64_t channels = images.channels;
-  const EdgeCase edge(images.count, images.pixels, channels, kind);
-  const Floats raw = uniform(edge.residual.size(), -1, 1, 1), x = edge.made(raw);
+  const FusionCase fusion(images.count, images.pixels, channels, kind);
+  const Floats raw = uniform(fusion.residual.size(), -1, 1, 1), x = fusion.made(raw);
   const Floats dy = uniform(x.size(), -1, 1, 2), gate = uniform(images.count * channels, -1, 1, 3);
   Floats mean(gate.size(), kNan), dgate = mean, spread(x.size(), kNan), dx = spread;
-  mean_forward(images, edge.source(raw), mean.data());
-  mean_backward(images, gate.data(), edge.steps.residual, spread.data());
-  gate_backward(images, edge.source(raw), gate.data(), dy.data(), dx.data(), dgate.data());
+  mean_forward(images, fusion.source(raw), mean.data());
+  mean_backward(images, gate.data(), fusion.elementwise.residual, spread.data());
+  gate_backward(images, fusion.source(raw), gate.data(), dy.data(), dx.data(), dgate.data());
 
   Exact means(mean.size()), products(mean.size()), shares(x.size());
   for (size_t i = 0; i < x.size(); ++i) {
@@ -107,7 +108,7 @@ Floats check(const Images& images, int kind) {
     means.add(own, double{x[i]} / images.pixels);
     products.add(own, double{x[i]} * dy[i]);
     shares.add(i, double{gate[own]} / images.pixels);
-    if (edge.steps.residual) shares.add(i, edge.residual[i]);
+    if (fusion.elementwise.residual) shares.add(i, fusion.residual[i]);
     CHECK(dx[i] == dy[i] * gate[own]);
   }
   means.check(mean), products.check(dgate), shares.check(spread);

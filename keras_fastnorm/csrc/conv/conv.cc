@@ -10,9 +10,9 @@
 namespace fastnorm {
 namespace {
 
-// The direct method takes an input's steps again for each tap that reads it.
+// The direct method runs the prologue again for each tap that reads it.
 template <class Body>
-void with_cheap_steps(const Conv& conv, const Source& x, Body body) {
+void with_cheap_prologue(const Conv& conv, const Source& x, Body body) {
   const bool often = conv.taps() * conv.pixels() > 2 * conv.input_pixels();
   if (!x.is_costly() || !often || winograd::pays(conv)) return body(x);
   const Scratch whole(conv.input_pixels() * x.channels());
@@ -22,7 +22,7 @@ void with_cheap_steps(const Conv& conv, const Source& x, Body body) {
 
 void convolve(const Conv& conv, const Source& source, const Weights& weights, const float* bias,
               const Outputs& y) {
-  with_cheap_steps(conv, source, [&](const Source& x) {
+  with_cheap_prologue(conv, source, [&](const Source& x) {
     (winograd::pays(conv) ? winograd::convolve : direct::convolve)(conv, x, weights, bias, y);
   });
 }
@@ -132,7 +132,7 @@ void conv_weight_gradient(const Conv& conv, const Source& source, const float* d
   // These sum dy on their way, at no cost.
   std::vector<float> unwanted(dbias ? 0 : conv.all_filters());
   const auto method = winograd::pays(conv) ? winograd::weight_gradient : direct::weight_gradient;
-  with_cheap_steps(conv, source, [&](const Source& x) {
+  with_cheap_prologue(conv, source, [&](const Source& x) {
     method(conv, x, dy, dweights, dbias ? dbias : unwanted.data());
   });
 }

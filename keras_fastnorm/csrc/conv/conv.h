@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/window.h"
-#include "edges/edges.h"
+#include "fusion/epilogue.h"
+#include "fusion/prologue.h"
 
 namespace fastnorm {
 

@@ -122,7 +122,7 @@ class Strips {
       }
     }
     if (taps->empty()) return source_.x();
-    // The last line has been read already if it had steps to take.
+    // The last line has been read already if there is a prologue.
     const int64_t last = top + std::max(down.sources.front(), down.sources.back());
     const int64_t line = std::min(last + !source_.is_plain(), conv_.images * rows_.sources - 1);
     return source_.x(line * columns_.sources + across.sources.back());

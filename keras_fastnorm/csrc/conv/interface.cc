@@ -1,6 +1,6 @@
 // The convolutions' part of fastnorm.h.
 #include "conv/conv.h"
-#include "edges/checked.h"
+#include "fusion/checked.h"
 #include "norm/norm.h"
 
 namespace fastnorm {
@@ -57,21 +57,21 @@ float* for_each_filter(const fastnorm_tensor* tensor, const char* name, const Sh
 
 using namespace fastnorm;
 
-int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_operand* x,
-                          const fastnorm_tensor* weights, const fastnorm_ending* ending,
+int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_prologue* x,
+                          const fastnorm_tensor* weights, const fastnorm_epilogue* epilogue,
                           const fastnorm_tensor* y, fastnorm_error* error) {
   return guarded(error, [&] {
     const Shape shape = image_shape(y, "y");
-    const Conv c = read_conv(conv, operand_shape(x), shape_of(weights, "weights"), shape);
-    const fastnorm_ending end = ending ? *ending : fastnorm_ending{};
+    const Conv c = read_conv(conv, input_shape(x), shape_of(weights, "weights"), shape);
+    const fastnorm_epilogue end = epilogue ? *epilogue : fastnorm_epilogue{};
     const float* bias = end.bias ? for_each_filter(end.bias, "bias", shape) : nullptr;
     const bool measured = end.mean || end.variance,
                transposed = conv->layout == FASTNORM_TRANSPOSED;
     float* mean = measured ? for_each_filter(end.mean, "mean", shape) : nullptr;
     float* variance = measured ? for_each_filter(end.variance, "variance", shape) : nullptr;
     const bool late = transposed || c.is_depthwise();
-    Sink sink(own(y, "y"), shape.back(), read_steps(&end.steps, shape), late ? bias : nullptr,
-              measured);
+    Sink sink(own(y, "y"), shape.back(), read_elementwise(end.elementwise, shape),
+              late ? bias : nullptr, measured);
     if (transposed) {
       conv_input_gradient(c, read_source(x), own(weights, "weights"), sink);
     } else {
@@ -97,12 +97,12 @@ int fastnorm_conv_input_gradient(const fastnorm_conv* conv, const fastnorm_tenso
   });
 }
 
-int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_operand* x,
+int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_prologue* x,
                                   const fastnorm_tensor* dy, const fastnorm_tensor* dweights,
                                   const fastnorm_tensor* dbias, fastnorm_error* error) {
   return guarded(error, [&] {
     const Shape y = image_shape(dy, "dy");
-    const Conv c = read_conv(conv, operand_shape(x), shape_of(dweights, "dweights"), y);
+    const Conv c = read_conv(conv, input_shape(x), shape_of(dweights, "dweights"), y);
     const Source source = read_source(x);
     const float* upstream = own(dy, "dy");
     float *dw = own(dweights, "dweights"),

@@ -18,7 +18,7 @@ class Patches {
  public:
   Patches(const Conv& conv, const Source& x, int group, int64_t begin, int64_t end)
       : conv_(conv), x_(x), left_(int64_t{group} * conv.channels), stride_(spread(end - begin)) {
-    // A kernel's whole row lies side by side in x, unless there are gaps, or steps to take.
+    // A kernel's whole row lies side by side in x, unless there are gaps, or a prologue.
     const bool rows = conv.groups == 1 && conv.columns.dilation == 1 && x.is_plain();
     const int64_t longest = int64_t{rows ? conv.columns.kernel : 1} * conv.channels;
     for (int64_t at = begin; at < end; at += runs_.back().length) {

@@ -107,7 +107,7 @@ class Tiles {
     return {1, ceil_div(conv_.rows.outputs, 2), ceil_div(conv_.columns.outputs, 2), tile};
   }
 
-  // For some tiles in a row: x itself, or what they read of it, with its steps taken.
+  // For some tiles in a row: x itself, or what they read of it, after its prologue.
   View inputs(const Source& x, const Cursor& at, int tiles, int64_t channel, int channels,
               float* spare) const {
     const int64_t height = conv_.rows.inputs, width = conv_.columns.inputs;

@@ -136,11 +136,11 @@ class Reader {
   }
 
   static constexpr int kInputs = 7, kNumbers = 2;
-  fastnorm_operand x;
+  fastnorm_prologue x;
   const char* text;
 
   const fastnorm_tensor* in(int i) const { return r_.in(kInputs + i); }
-  fastnorm_steps steps(int input, int number, const char* activation) const {
+  fastnorm_elementwise steps(int input, int number, const char* activation) const {
     return {r_.in(input),     r_.in(input + 1), r_.in(input + 2), r_.in(input + 3),
             r_.in(input + 4), r_.real(number),  activation,       r_.real(number + 1)};
   }
@@ -165,10 +165,10 @@ fastnorm_conv conv_of(const Request& r, int first) {
 int conv(const Request& r, fastnorm_error* error) {
   const Reader own(r);
   const fastnorm_conv c = conv_of(r, own.kNumbers);
-  const fastnorm_ending ending{own.in(1),
-                               own.steps(own.kInputs + 2, own.kNumbers + kConvNumbers, own.text),
-                               r.optional_out(1), r.optional_out(2)};
-  return fastnorm_conv_forward(&c, &own.x, own.in(0), &ending, r.out(0), error);
+  const fastnorm_epilogue epilogue{
+      own.in(1), own.steps(own.kInputs + 2, own.kNumbers + kConvNumbers, own.text),
+      r.optional_out(1), r.optional_out(2)};
+  return fastnorm_conv_forward(&c, &own.x, own.in(0), &epilogue, r.out(0), error);
 }
 
 int conv_input_gradient(const Request& r, fastnorm_error* error) {

@@ -9,8 +9,8 @@ namespace {
 
 template <class T, class A>
 constexpr NormKernels kNormKernels = {
-    moments<T>, forward<T, A>, backward_sums<T, A>, backward_input<T, A>, kKeepsG<T, A>,
-    stage<A>,   kCostly<A>,    rows_forward<T, A>,  rows_backward<T, A>};
+    moments<T>,     forward<T, A>, backward_sums<T, A>, backward_input<T, A>, kKeepsG<T, A>,
+    elementwise<A>, kCostly<A>,    rows_forward<T, A>,  rows_backward<T, A>};
 
 template <class... A>
 const NormKernels* find_norm(const char* activation, DType dtype) {

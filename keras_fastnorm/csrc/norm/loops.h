@@ -209,9 +209,9 @@ void backward_input(const NormOperands& operands, const Tile& tile) {
 }
 
 template <class Activation>
-void stage(const Stage& stage, const StageTables& tables) {
-  const Stage s = stage;
-  const StageTables t = tables;
+void elementwise(const ElementwiseRows& given, const ElementwiseTables& tables) {
+  const ElementwiseRows s = given;
+  const ElementwiseTables t = tables;
   const int64_t ahead = (1 + 512 / s.width) * s.x_stride;
   const auto rows = [&](int64_t first, auto count) FASTNORM_LAMBDA {
     for_each_vector(s.width, [&](int j, int n) FASTNORM_LAMBDA {
@@ -228,8 +228,8 @@ void stage(const Stage& stage, const StageTables& tables) {
     });
   };
   int64_t row = 0;
-  for (; row + 4 <= s.rows; row += 4) rows(row, Constant<4>{});
-  for (; row < s.rows; ++row) rows(row, Constant<1>{});
+  for (; row + 4 <= s.count; row += 4) rows(row, Constant<4>{});
+  for (; row < s.count; ++row) rows(row, Constant<1>{});
 }
 
 }  // namespace

@@ -33,16 +33,16 @@ struct Sums {
   double *first, *second;
 };
 
-// out = activation((x - mean) * scale + offset + residual) * gate, in float32, for `rows` runs of
+// out = activation((x - mean) * scale + offset + residual) * gate, in float32, for `count` runs of
 // `width` channels. The residual has x's stride. It and the gate may be null.
-struct Stage {
+struct ElementwiseRows {
   const float *x, *residual, *gate;
   float* out;
-  int64_t x_stride, out_stride, rows;
+  int64_t x_stride, out_stride, count;
   int width;
 };
 
-struct StageTables {
+struct ElementwiseTables {
   const float *mean, *scale, *offset;
   float parameter;
 };
@@ -78,7 +78,7 @@ struct NormKernels {
   // out = g * scale + d * dx_slope + dx_offset.
   void (*backward_input)(const NormOperands&, const Tile&);
   bool keeps_g;
-  void (*stage)(const Stage&, const StageTables&);
+  void (*elementwise)(const ElementwiseRows&, const ElementwiseTables&);
   bool is_costly;  // the activation
   void (*rows_forward)(const RowNorm&, const RowOutputs&, int64_t first, int64_t end);
   // Adds to the gradients of gamma and beta. Those and `spare` have whole vectors.

@@ -1,5 +1,5 @@
 // The part of fastnorm.h for pools, means and gates.
-#include "edges/checked.h"
+#include "fusion/checked.h"
 #include "pool/pool.h"
 
 namespace fastnorm {
@@ -48,28 +48,28 @@ float* for_each_image(const fastnorm_tensor* tensor, const char* name, const Sha
 
 using namespace fastnorm;
 
-int fastnorm_read(const fastnorm_operand* x, const fastnorm_tensor* y, fastnorm_error* error) {
+int fastnorm_read(const fastnorm_prologue* x, const fastnorm_tensor* y, fastnorm_error* error) {
   return guarded(error, [&] {
-    const Shape shape = operand_shape(x);
+    const Shape shape = input_shape(x);
     read_source(x).read_all(pixel_count(shape), floats(y, "y", shape, "x"));
   });
 }
 
-int fastnorm_gate_backward(const fastnorm_operand* x, const fastnorm_tensor* gate,
+int fastnorm_gate_backward(const fastnorm_prologue* x, const fastnorm_tensor* gate,
                            const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                            const fastnorm_tensor* dgate, fastnorm_error* error) {
   return guarded(error, [&] {
-    const Shape shape = operand_shape(x);
+    const Shape shape = input_shape(x);
     gate_backward(read_images(shape), read_source(x), for_each_image(gate, "gate", shape),
                   floats(dy, "dy", shape, "x"), floats(dx, "dx", shape, "x"),
                   for_each_image(dgate, "dgate", shape));
   });
 }
 
-int fastnorm_mean_forward(const fastnorm_operand* x, const fastnorm_tensor* y,
+int fastnorm_mean_forward(const fastnorm_prologue* x, const fastnorm_tensor* y,
                           fastnorm_error* error) {
   return guarded(error, [&] {
-    const Shape shape = operand_shape(x);
+    const Shape shape = input_shape(x);
     mean_forward(read_images(shape), read_source(x), for_each_image(y, "y", shape));
   });
 }
@@ -83,12 +83,12 @@ int fastnorm_mean_backward(const fastnorm_tensor* dy, const fastnorm_tensor* ski
   });
 }
 
-int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_operand* x,
+int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_prologue* x,
                           const fastnorm_tensor* y, const fastnorm_tensor* choices,
                           fastnorm_error* error) {
   return guarded(error, [&] {
     const Shape shape = image_shape(y, "y");
-    pool_forward(read_pool(axes, operand_shape(x), shape, choices), read_source(x),
+    pool_forward(read_pool(axes, input_shape(x), shape, choices), read_source(x),
                  floats(y, "y", shape, "y"), read_choices(choices, shape));
   });
 }

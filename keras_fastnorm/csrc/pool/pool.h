@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/window.h"
-#include "edges/edges.h"
+#include "fusion/prologue.h"
 
 namespace fastnorm {
 

@@ -15,9 +15,9 @@ void expect_count(int64_t received, int64_t expected, const char* what) {
 }
 
 // A list of tensors, whose shapes the other lists must have.
-class Leaders {
+class Variables {
  public:
-  Leaders(fastnorm_tensors list, const char* name) {
+  Variables(fastnorm_tensors list, const char* name) {
     for (int64_t i = 0; i < list.count; ++i) shapes_.push_back(shape_of(at(list, i, name), name));
     parameters.resize(shapes_.size());
     for (size_t i = 0; i < shapes_.size(); ++i) parameters[i].size = element_count(shapes_[i]);
@@ -103,7 +103,7 @@ int fastnorm_update(const fastnorm_step* step, fastnorm_tensors variables, fastn
     const Update update = read(*step, *rule);
     const bool accumulates = update.accumulation_steps > 1;
     const int lists = rule->slots + accumulates;
-    Leaders all(variables, "variable");
+    Variables all(variables, "variable");
     expect_count(state.count, variables.count * lists, "state variables");
     expect_count(gradients.count, variables.count, "gradients");
     expect_count(std::strlen(&given(step->decays, "decays")), variables.count, "decay flags");
@@ -128,7 +128,7 @@ int fastnorm_update(const fastnorm_step* step, fastnorm_tensors variables, fastn
 int fastnorm_average(fastnorm_tensors variables, fastnorm_tensors averages, float momentum,
                      bool overwrite, fastnorm_error* error) {
   return guarded(error, [&] {
-    Leaders all(variables, "variable");
+    Variables all(variables, "variable");
     expect_count(averages.count, variables.count, "averages");
     all.read(variables, 0, "variable", place_weights);
     all.read(averages, 0, "average", [](Parameter& p, float* at) { p.slots[0] = at; });
@@ -138,7 +138,7 @@ int fastnorm_average(fastnorm_tensors variables, fastnorm_tensors averages, floa
 
 int fastnorm_all_finite(fastnorm_tensors gradients, bool* finite, fastnorm_error* error) {
   return guarded(error, [&] {
-    Leaders all(gradients, "gradient");
+    Variables all(gradients, "gradient");
     all.read(gradients, 0, "gradient", place_gradient);
     given(finite, "finite");
     *finite = gradients_finite(all.parameters);

@@ -1,8 +1,9 @@
-// Steps for a kernel's edges, and what they should give.
+// A prologue or an epilogue, and what it should give.
 #pragma once
 
 #include "buffers.h"
-#include "edges/edges.h"
+#include "fusion/epilogue.h"
+#include "fusion/prologue.h"
 #include "harness.h"
 
 namespace fastnorm::testing {
@@ -19,12 +20,12 @@ struct Exact {
 };
 
 // The bits of `kind` choose a norm, a residual, a gate, and a cheap or a costly activation.
-struct EdgeCase {
+struct FusionCase {
   int64_t images, pixels, channels;
   Floats vectors[4], residual, gate;
-  Steps steps;
+  Elementwise elementwise;
 
-  EdgeCase(int64_t count, int64_t each, int64_t width, int kind)
+  FusionCase(int64_t count, int64_t each, int64_t width, int kind)
       : images(count),
         pixels(each),
         channels(width),
@@ -32,27 +33,28 @@ struct EdgeCase {
         gate(uniform(kind & 4 ? count * width : 0, -1, 1, 12)) {
     for (unsigned i = 0; i < 4; ++i) vectors[i] = uniform(width, i == 1 ? .5f : -1, 1, 13 + i);
     if (kind & 1)
-      steps = {vectors[0].data(), vectors[1].data(), vectors[2].data(), vectors[3].data(), .1f};
-    if (kind & 2) steps.residual = residual.data();
-    if (kind & 24) steps.activation = kind & 8 ? "relu" : "silu";
+      elementwise = {vectors[0].data(), vectors[1].data(), vectors[2].data(), vectors[3].data(),
+                     .1f};
+    if (kind & 2) elementwise.residual = residual.data();
+    if (kind & 24) elementwise.activation = kind & 8 ? "relu" : "silu";
   }
 
   Source source(const Floats& x) const {
-    return {x.data(), channels, steps, gate.empty() ? nullptr : gate.data(), pixels};
+    return {x.data(), channels, elementwise, gate.empty() ? nullptr : gate.data(), pixels};
   }
 
-  // The steps on all of x in a pass of their own, which is checked against their formula.
+  // All of x through the ops, in a pass of their own, which is checked against their formula.
   Floats made(const Floats& x) const {
     Floats y(x.size(), kNan);
     source(x).read_all(images * pixels, y.data());
     for (size_t i = 0; i < x.size(); ++i) {
       const int64_t c = i % channels;
       double z = x[i];
-      if (steps.mean)
+      if (elementwise.mean)
         z = (z - vectors[0][c]) / std::sqrt(vectors[1][c] + .1) * vectors[2][c] + vectors[3][c];
-      z += steps.residual ? residual[i] : 0;
-      if (steps.activation[0] != 'l')
-        z = steps.activation[0] == 'r' ? std::max(z, 0.) : z / (1 + std::exp(-z));
+      z += elementwise.residual ? residual[i] : 0;
+      if (elementwise.activation[0] != 'l')
+        z = elementwise.activation[0] == 'r' ? std::max(z, 0.) : z / (1 + std::exp(-z));
       z *= gate.empty() ? 1 : gate[i / channels / pixels * channels + c];
       CHECK_NEAR(y[i], z, 8 * kUlp * (std::abs(x[i]) + 2));
     }

@@ -1,0 +1,23 @@
+// The C interface's prologues and epilogues, checked.
+#pragma once
+
+#include "core/checks.h"
+#include "fusion/prologue.h"
+
+namespace fastnorm {
+
+// The shape of images with channels last, which has a rank of at least 2.
+Shape image_shape(const fastnorm_tensor* tensor, const char* name);
+int64_t pixel_count(const Shape& images);
+
+// For a tensor of this shape.
+Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape);
+Source read_source(const fastnorm_prologue* prologue);
+inline Shape input_shape(const fastnorm_prologue* prologue) {
+  return image_shape(given(prologue, "x").x, "x");
+}
+
+// A gradient that is to be added to another of this shape. It may be null.
+Elementwise read_skip(const fastnorm_tensor* skip, const Shape& shape);
+
+}  // namespace fastnorm
