@@ -44,13 +44,8 @@ if(FASTNORM_WERROR)
   add_compile_options(-Werror)
 endif()
 
-set(sources core/by_name.cc core/checks.cc core/interface.cc core/isa.cc core/thread_pool.cc
-    core/window.cc fusion/checked.cc fusion/elementwise.cc fusion/epilogue.cc fusion/prologue.cc
-    norm/interface.cc norm/norm.cc norm/samples.cc
-    pool/images.cc pool/interface.cc pool/windows.cc
-    conv/conv.cc conv/depthwise.cc conv/direct.cc conv/interface.cc conv/winograd.cc
-    update/interface.cc update/update.cc)
-list(TRANSFORM sources PREPEND ${src}/)
+file(GLOB sources CONFIGURE_DEPENDS ${src}/*/*.cc)
+list(REMOVE_ITEM sources ${src}/core/loops.cc)
 add_library(common OBJECT ${sources})
 # What fastnorm.h declares. It names no framework.
 add_library(fastnorm SHARED $<TARGET_OBJECTS:common>)

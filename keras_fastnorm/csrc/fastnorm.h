@@ -34,6 +34,15 @@ typedef struct {
   int32_t rank, dtype;
 } fastnorm_tensor;
 
+/* `kink_slopes` are the derivatives exactly at the lower and at the upper kink, on which frameworks
+ * differ. Those lie at 0 for leaky_relu, at 0 and the cap for capped_relu, and at -3 and 3 for
+ * hard_silu. Any other is ignored: relu has a slope of 0 at 0 in every framework. */
+typedef struct {
+  const char* name; /* from norm/activations.h */
+  float parameter;  /* capped_relu's cap, or leaky_relu's negative slope */
+  float kink_slopes[2];
+} fastnorm_activation;
+
 /* Settings, for the whole process. */
 
 /* How many threads work on one call, the caller's included. It starts at 1. */
@@ -65,8 +74,7 @@ typedef struct {
   const fastnorm_tensor *x, *mean, *variance, *gamma, *beta;
   int axis;
   float epsilon;
-  const char* activation; /* a name from norm/activations.h */
-  float parameter;        /* the activation's */
+  fastnorm_activation activation;
 } fastnorm_norm;
 
 /* y = activation((x - mean) / sqrt(variance + epsilon) * gamma + beta + residual)
@@ -90,9 +98,9 @@ int fastnorm_norm_backward(const fastnorm_norm* norm, const fastnorm_norm_gradie
                            fastnorm_error* error);
 
 /* An activation by itself, and dx = dy * activation'(x). dx may be dy's buffer. */
-int fastnorm_activate(const char* activation, float parameter, const fastnorm_tensor* x,
+int fastnorm_activate(fastnorm_activation activation, const fastnorm_tensor* x,
                       const fastnorm_tensor* y, fastnorm_error* error);
-int fastnorm_activate_backward(const char* activation, float parameter, const fastnorm_tensor* x,
+int fastnorm_activate_backward(fastnorm_activation activation, const fastnorm_tensor* x,
                                const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                                fastnorm_error* error);
 
@@ -107,8 +115,7 @@ typedef struct {
   int groups;
   bool centered;
   float epsilon;
-  const char* activation;
-  float parameter;
+  fastnorm_activation activation;
 } fastnorm_sample_norm;
 
 /* y = activation(normalized(x + addend) * gamma + beta + residual), and sum = x + addend.
@@ -132,12 +139,12 @@ int fastnorm_sample_norm_backward(const fastnorm_sample_norm* norm,
 /* The kernels below are for float32 images, [count, up to 3 axes, channels]. No output may share
  * an input's buffer. A `skip` is another gradient of x, which is added to dx; it may be null. */
 
-/* activation(norm(x) + residual), where each pointer may be null: the vectors all together. */
+/* activation(norm(x) + residual), where each pointer may be null: the vectors all together. An
+ * activation with no name is linear. */
 typedef struct {
   const fastnorm_tensor *mean, *variance, *gamma, *beta, *residual;
   float epsilon;
-  const char* activation;
-  float parameter;
+  fastnorm_activation activation;
 } fastnorm_elementwise;
 
 /* An input that is elementwise(x) * gate, and is never made whole. The gate is [count, channels],
@@ -250,19 +257,29 @@ int fastnorm_average(fastnorm_tensors variables, fastnorm_tensors averages, floa
 
 int fastnorm_all_finite(fastnorm_tensors gradients, bool* finite, fastnorm_error* error);
 
-/* Any of the above by its name, for bindings that have no code for each. core/by_name.cc tells what
- * each takes. An output that is updated in place is not among the inputs. */
+/* Any of the above by its name, for bindings that have no code for each. The launches.cc of each
+ * folder tells what its kernels take. */
 
+/* An attribute's data is `count` of int64_t, `count` of double, or one C string. */
+enum { FASTNORM_INTEGERS, FASTNORM_FLOATS, FASTNORM_STRING };
+
+/* A scalar is a list of one, and a flag is an integer. Integers may stand for floats. */
 typedef struct {
   const char* name;
-  fastnorm_tensors inputs, outputs;
-  const double* numbers;
-  int64_t number_count;
-  const char* text;
-  uint32_t absent; /* bit i is set if the kernel's input i is left out of `inputs` */
-} fastnorm_request;
+  int32_t type;
+  int64_t count;
+  const void* data;
+} fastnorm_attribute;
 
-int fastnorm_call(const fastnorm_request* request, fastnorm_error* error);
+typedef struct {
+  const char* kernel;
+  fastnorm_tensors inputs, outputs;     /* one that is updated in place is only among the outputs */
+  const fastnorm_attribute* attributes; /* in any order; a kernel ignores those it doesn't know */
+  int64_t attribute_count;
+  uint32_t absent; /* bit i is set if the kernel's input i is left out of `inputs` */
+} fastnorm_launch;
+
+int fastnorm_launch_kernel(const fastnorm_launch* launch, fastnorm_error* error);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,6 +1,7 @@
 """Activations that run inside the norm's kernels, by their names in ops/epilogue.py.
 
-`p` is the activation's one parameter. A NaN in z must reach the value.
+`p` is the activation's one parameter. A NaN in z must reach the value. csrc/fastnorm.h says where
+the kinks are.
 """
 
 import triton
@@ -49,19 +50,29 @@ def value(z: tl.tensor, p: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def backward(dy: tl.tensor, z: tl.tensor, p: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """dy times the derivative at z."""
+def backward(
+    dy: tl.tensor,
+    z: tl.tensor,
+    p: tl.tensor,
+    lower_slope: tl.tensor,
+    upper_slope: tl.tensor,
+    NAME: tl.constexpr,
+) -> tl.tensor:
+    """dy times the derivative at z. The two slopes are those exactly at the kinks."""
     if NAME == "relu":
         dy = tl.where(z > 0, dy, 0.0)
     elif NAME == "capped_relu":
-        dy = tl.where((z > 0) & (z < p), dy, 0.0)
+        slope = tl.where(z == 0, lower_slope, tl.where(z == p, upper_slope, 0.0))
+        # An infinite dy must give no NaN on a flat part.
+        dy = tl.where((z > 0) & (z < p), dy, tl.where(slope == 0, 0.0, dy * slope))
     elif NAME == "leaky_relu":
-        dy = tl.where(z > 0, dy, dy * p)
+        dy = tl.where(z > 0, dy, dy * tl.where(z == 0, lower_slope, p))
     elif NAME == "silu":
         sigmoid = 1 / (1 + tl.exp(-z))
         dy = dy * sigmoid * (1 + z * (1 - sigmoid))
     elif NAME == "hard_silu":
-        dy = tl.where(z <= -3, 0.0, tl.where(z >= 3, dy, dy * (z * (1 / 3) + 0.5)))
+        slope = tl.where(z == -3, lower_slope, tl.where(z == 3, upper_slope, z * (1 / 3) + 0.5))
+        dy = tl.where(z < -3, 0.0, tl.where(z > 3, dy, dy * slope))
     elif NAME == "gelu":
         dy = dy * (_below(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327)
     elif NAME == "approximate_gelu":

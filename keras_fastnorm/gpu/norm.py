@@ -210,6 +210,8 @@ def gradient_sums(
     gamma: tl.tensor,
     beta: tl.tensor,
     parameter: tl.float32,
+    lower_slope: tl.float32,
+    upper_slope: tl.float32,
     rows: tl.int64,
     groups: tl.int64,
     span: tl.int64,
@@ -234,7 +236,9 @@ def gradient_sums(
         z = tl.fma(centered, scale, offset) if y is None else read(y + at, there)
         if residual is not None:
             z += read(residual + at, there)
-        g = activations.backward(read(dy + at, there), z, parameter, ACTIVATION)
+        g = activations.backward(
+            read(dy + at, there), z, parameter, lower_slope, upper_slope, ACTIVATION
+        )
         if dz is not None:
             tl.store(dz + at, g, there)
         if dx is not None:
@@ -258,6 +262,8 @@ def gradients(
     gamma: tl.tensor,
     beta: tl.tensor,
     parameter: tl.float32,
+    lower_slope: tl.float32,
+    upper_slope: tl.float32,
     rows: tl.int64,
     groups: tl.int64,
     span: tl.int64,
@@ -292,6 +298,8 @@ def gradients(
             at, there = tile(start, stop, c, channels, HEIGHT)
             centered = read(x + at, there) - center[None, :]
             z = tl.fma(centered, scale, offset)
-            g = activations.backward(read(dy + at, there), z, parameter, ACTIVATION)
+            g = activations.backward(
+                read(dy + at, there), z, parameter, lower_slope, upper_slope, ACTIVATION
+            )
             tl.store(dx + at, (g - level[None, :] - centered * slope[None, :]) * scale, there)
             start += HEIGHT

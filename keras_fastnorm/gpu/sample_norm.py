@@ -109,6 +109,8 @@ def rows_backward(
     parts: tl.tensor,
     dresidual: tl.tensor,
     p: tl.float32,
+    lower_slope: tl.float32,
+    upper_slope: tl.float32,
     rows: tl.int64,
     units: tl.int64,
     span: tl.int64,
@@ -134,9 +136,8 @@ def rows_backward(
         mean = read(statistics + 2 * row, row < stop)[:, None]
         inverse = read(statistics + 2 * row + 1, row < stop)[:, None]
         unit = tl.where(there, (read(x + at, there) - mean) * inverse, 0.0)
-        dz = activations.backward(
-            read(dy + at, there), _z(unit, scale, offset, residual, at, there), p, NAME
-        )
+        z = _z(unit, scale, offset, residual, at, there)
+        dz = activations.backward(read(dy + at, there), z, p, lower_slope, upper_slope, NAME)
         _write(dresidual, dz, at, there)
         dgamma += dz * unit
         dbeta += dz
@@ -238,6 +239,8 @@ def groups_backward(
     parts: tl.tensor,
     dresidual: tl.tensor,
     p: tl.float32,
+    lower_slope: tl.float32,
+    upper_slope: tl.float32,
     groups: tl.int64,
     units: tl.int64,
     span: tl.int64,
@@ -255,9 +258,8 @@ def groups_backward(
     while start < stop:
         at, there = _group_tile(start, stop, c, end, channels, HEIGHT)
         unit = tl.where(there, (read(x + at, there) - mean) * inverse, 0.0)
-        dz = activations.backward(
-            read(dy + at, there), _z(unit, scale, offset, residual, at, there), p, NAME
-        )
+        z = _z(unit, scale, offset, residual, at, there)
+        dz = activations.backward(read(dy + at, there), z, p, lower_slope, upper_slope, NAME)
         dgamma += dz * unit
         dbeta += dz
         start += HEIGHT
@@ -269,9 +271,8 @@ def groups_backward(
     while start < stop:
         at, there = _group_tile(start, stop, c, end, channels, HEIGHT)
         unit = (read(x + at, there) - mean) * inverse
-        dz = activations.backward(
-            read(dy + at, there), _z(unit, scale, offset, residual, at, there), p, NAME
-        )
+        z = _z(unit, scale, offset, residual, at, there)
+        dz = activations.backward(read(dy + at, there), z, p, lower_slope, upper_slope, NAME)
         _write(dresidual, dz, at, there)
         values = (dz * scale - level - unit * slope) * inverse
         if skip is not None:

@@ -13,8 +13,11 @@ from keras_fastnorm import cgroups, notices
 
 _FILE = "libfastnorm.so"
 _ERRORS = {1: ValueError, 2: MemoryError}
+_INTEGERS, _FLOATS, _STRING = range(3)
 
 Buffer = tuple[int, tuple[int, ...], int]  # its address, its shape, and its dtype's number
+Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...]
+Attributes = tuple[tuple[str, Value], ...]
 
 
 class _Tensor(ctypes.Structure):
@@ -24,24 +27,75 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Request(ctypes.Structure):
+class _Attribute(ctypes.Structure):
     _fields_ = (
-        ("name", ctypes.c_char_p),
+        *(("name", ctypes.c_char_p), ("type", ctypes.c_int32)),
+        *(("count", ctypes.c_int64), ("data", ctypes.c_void_p)),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_char_p),
         *(("inputs", ctypes.POINTER(_Tensor)), ("input_count", ctypes.c_int64)),
         *(("outputs", ctypes.POINTER(_Tensor)), ("output_count", ctypes.c_int64)),
-        *(("numbers", ctypes.POINTER(ctypes.c_double)), ("number_count", ctypes.c_int64)),
-        *(("text", ctypes.c_char_p), ("absent", ctypes.c_uint32)),
+        *(("attributes", ctypes.POINTER(_Attribute)), ("attribute_count", ctypes.c_int64)),
+        ("absent", ctypes.c_uint32),
     )
+
+
+_Error = ctypes.c_char * 512
+
+
+def _typed(value: Value) -> tuple[int, list[Any]]:
+    """An attribute's type, and its values as a list.
+
+    Whole numbers are integers, which a float attribute accepts. So 1, 1.0 and True, which are one
+    key to a cache, have one form.
+    """
+    if isinstance(value, str):
+        return _STRING, [value]
+    values = value if isinstance(value, tuple) else (value,)
+    if all(abs(number) < 2**53 and number == int(number) for number in values):
+        return _INTEGERS, [int(number) for number in values]
+    return _FLOATS, [float(number) for number in values]
+
+
+@functools.lru_cache(maxsize=1024)
+def flattened(attributes: Attributes) -> dict[str, list[Any]]:
+    """As lists of one type each, which is how TensorFlow's FastNormCall takes them."""
+    names, types, counts = [], [], []
+    by_type: dict[int, list[Any]] = {_INTEGERS: [], _FLOATS: [], _STRING: []}
+    for name, value in attributes:
+        kind, values = _typed(value)
+        names.append(name)
+        types.append(kind)
+        counts.append(len(values))
+        by_type[kind] += values
+    integers, floats, strings = by_type.values()
+    return dict(
+        names=names, types=types, counts=counts, integers=integers, floats=floats, strings=strings
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute_array(attributes: Attributes) -> Any:
+    array = (_Attribute * len(attributes))()
+    for index, (name, value) in enumerate(attributes):
+        kind, values = _typed(value)
+        if kind == _STRING:
+            data: Any = ctypes.create_string_buffer(values[0].encode())
+        else:
+            number = ctypes.c_int64 if kind == _INTEGERS else ctypes.c_double
+            data = (number * len(values))(*values)
+        # A cast, unlike an address, keeps the data alive.
+        array[index] = name.encode(), kind, len(values), ctypes.cast(data, ctypes.c_void_p)
+    return array
 
 
 @functools.lru_cache(maxsize=1024)
 def _sizes(shape: tuple[int, ...]) -> Any:
     return (ctypes.c_int64 * len(shape))(*shape)
-
-
-def _tensors(buffers: Sequence[Buffer]) -> tuple[Any, int]:
-    items: list[Any] = [(data, _sizes(shape), len(shape), dtype) for data, shape, dtype in buffers]
-    return (_Tensor * len(items))(*items), len(items)
 
 
 @dataclass(frozen=True)
@@ -79,14 +133,20 @@ class Library:
         name: str,
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
-        numbers: Sequence[float],
-        text: str,
+        attributes: Attributes,
         absent: int = 0,
     ) -> None:
-        values, error = (ctypes.c_double * len(numbers))(*numbers), ctypes.create_string_buffer(512)
-        lists = (*_tensors(inputs), *_tensors(outputs), values, len(values))
-        request = _Request(name.encode(), *lists, text.encode(), absent)
-        if status := self.c.fastnorm_call(ctypes.byref(request), error):
+        """Runs a kernel. Bit i of `absent` is set if its input i is left out of `inputs`."""
+        lists: list[Any] = []
+        for buffers in (inputs, outputs):
+            tensors: list[Any] = []
+            for data, shape, dtype in buffers:
+                tensors += ((data, _sizes(shape), len(shape), dtype),)
+            count = len(tensors)
+            lists += (_Tensor * count)(*tensors), count
+        array, error = _attribute_array(attributes), _Error()
+        launch = _Launch(name.encode(), *lists, array, len(attributes), absent)
+        if status := self.c.fastnorm_launch_kernel(launch, error):
             raise _ERRORS.get(status, RuntimeError)(error.value.decode())
 
 
@@ -126,10 +186,11 @@ def _try_to_open() -> Library | str:
         c = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the compiled library did not load ({error})"
-    if not hasattr(c, "fastnorm_pool_forward"):
+    if not hasattr(c, "fastnorm_launch_kernel"):
         return "the compiled library is of an older release"
     c.fastnorm_isa.restype = c.fastnorm_supported_isa.restype = ctypes.c_char_p
     c.fastnorm_select_isa.restype = ctypes.c_bool
+    c.fastnorm_launch_kernel.argtypes = ctypes.POINTER(_Launch), ctypes.c_char_p
     c.fastnorm_set_threads(cgroups.cores())
     return Library(path, c)
 

@@ -2,8 +2,8 @@
 add_library(kernels STATIC $<TARGET_OBJECTS:common> ${all_loops})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-add_library(cases OBJECT conv_test.cc conversion_test.cc harness.cc interface_test.cc isa_test.cc
-            norm_test.cc pool_test.cc sample_norm_test.cc thread_pool_test.cc update_test.cc)
+file(GLOB cases CONFIGURE_DEPENDS *.cc)
+add_library(cases OBJECT ${cases})
 # They are slow to optimize, and the kernels are what is under test.
 target_compile_options(cases PRIVATE -O1)
 

@@ -36,7 +36,7 @@ struct FusionCase {
       elementwise = {vectors[0].data(), vectors[1].data(), vectors[2].data(), vectors[3].data(),
                      .1f};
     if (kind & 2) elementwise.residual = residual.data();
-    if (kind & 24) elementwise.activation = kind & 8 ? "relu" : "silu";
+    if (kind & 24) elementwise.activation.name = kind & 8 ? "relu" : "silu";
   }
 
   Source source(const Floats& x) const {
@@ -53,8 +53,8 @@ struct FusionCase {
       if (elementwise.mean)
         z = (z - vectors[0][c]) / std::sqrt(vectors[1][c] + .1) * vectors[2][c] + vectors[3][c];
       z += elementwise.residual ? residual[i] : 0;
-      if (elementwise.activation[0] != 'l')
-        z = elementwise.activation[0] == 'r' ? std::max(z, 0.) : z / (1 + std::exp(-z));
+      if (elementwise.activation.name[0] != 'l')
+        z = elementwise.activation.name[0] == 'r' ? std::max(z, 0.) : z / (1 + std::exp(-z));
       z *= gate.empty() ? 1 : gate[i / channels / pixels * channels + c];
       CHECK_NEAR(y[i], z, 8 * kUlp * (std::abs(x[i]) + 2));
     }

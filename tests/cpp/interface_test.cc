@@ -1,37 +1,8 @@
 // fastnorm.h passes good operands on, and names each bad one without writing anything.
-#include <algorithm>
-#include <functional>
-#include <vector>
-
-#include "core/checks.h"
-#include "harness.h"
+#include "filled.h"
 
 namespace fastnorm::testing {
 namespace {
-
-struct Filled : fastnorm_tensor {
-  Shape sizes;
-  std::vector<float> values;
-
-  Filled(const Shape& given_sizes, float value)
-      : sizes(given_sizes), values(element_count(sizes), value) {
-    static_cast<fastnorm_tensor&>(*this) = {values.data(), sizes.data(),
-                                            static_cast<int>(sizes.size()), FASTNORM_FLOAT32};
-  }
-  bool all(float value) const {
-    return std::all_of(values.begin(), values.end(), [&](float v) { return v == value; });
-  }
-};
-
-using Call = std::function<int(fastnorm_error*)>;
-
-void check_rejected(const Call& call, const std::string& words) {
-  fastnorm_error error{};
-  const int status = call(&error);
-  const Context context(words + " in: " + error.message);
-  CHECK(status == FASTNORM_INVALID_ARGUMENT);
-  CHECK(std::string(error.message).find(words) != std::string::npos);
-}
 
 // Spoils each operand in each way, and then makes the call with all of them whole.
 void check_operands(const Call& call, const std::vector<Filled*>& operands) {
@@ -74,7 +45,7 @@ TEST(the_norms_interface) {
   CHECK(moving_mean.all(1) && moving_variance.all(.75));
 
   Filled residual({5, 3}, 10), y({5, 3}, 0);
-  fastnorm_norm norm{&x, &moving_mean, &variance, &gamma, &beta, -1, 1, "relu", 0};
+  fastnorm_norm norm{&x, &moving_mean, &variance, &gamma, &beta, -1, 1, {"relu", 0, {}}};
   const Call forward = [&](auto* e) { return fastnorm_norm_forward(&norm, &residual, &y, e); };
   check_operands(forward, {&x, &moving_mean, &variance, &gamma, &beta, &residual, &y});
   CHECK(y.all((4 - 1) * 2 + 1 + 10));
@@ -87,9 +58,9 @@ TEST(the_norms_interface) {
 
   residual.dtype = FASTNORM_FLOAT16;
   check_rejected(forward, "`residual` to be float32. Received: float16");
-  norm.activation = "tanh";
+  norm.activation.name = "tanh";
   check_rejected(forward, "tanh");
-  norm.activation = nullptr;
+  norm.activation.name = nullptr;
   check_rejected(forward, "`activation`");
   check_rejected([&](auto* e) { return fastnorm_norm_forward(nullptr, nullptr, &y, e); }, "`norm`");
 }
@@ -122,7 +93,7 @@ TEST(the_convolutions_interface) {
         {&x, &dy, &dweights, &bias});
     CHECK(dweights.all(6) && bias.all(6));
 
-    epilogue.elementwise.activation = "tanh";
+    epilogue.elementwise.activation.name = "tanh";
     check_rejected(forward, "tanh");
     conv.axes[0].dilation = 2;
     check_rejected(forward, "dilation");
@@ -140,7 +111,7 @@ TEST(transposed_convolutions_and_matrices) {
     Filled x({2, 3, 4}, -1), y({2, 3 * times, 5}, 0), bias({5}, 1), dx(x.sizes, 0);
     Filled weights(times == 2 ? Shape{2, 5, 4} : Shape{4, 5}, 2);
     fastnorm_prologue prologue{&x, nullptr, {}};
-    prologue.elementwise.activation = "leaky_relu", prologue.elementwise.parameter = -1;
+    prologue.elementwise.activation = {"leaky_relu", -1, {}};
     const fastnorm_epilogue epilogue{&bias, {}, nullptr, nullptr};
     check_operands(
         [&](auto* e) { return fastnorm_conv_forward(conv, &prologue, &weights, &epilogue, &y, e); },
@@ -190,7 +161,8 @@ TEST(the_sample_norms_interface) {
     Filled x({3, 5, 4}, 2), other(x.sizes, 1), y(x.sizes, 0), sum(x.sizes, 0), dx(x.sizes, 0);
     Filled gamma({4}, 1), beta({4}, 1), dgamma({4}, 9), dbeta({4}, 9),
         statistics({groups ? 6 : 15, 2}, 0);
-    fastnorm_sample_norm norm{&x, &gamma, &beta, &other, &statistics, groups, true, 1, "relu", 0};
+    fastnorm_sample_norm norm{&x,     &gamma, &beta, &other,         &statistics,
+                              groups, true,   1,     {"relu", 0, {}}};
     const Call forward = [&](auto* e) {
       return fastnorm_sample_norm_forward(&norm, &other, &sum, &y, e);
     };
@@ -255,91 +227,6 @@ TEST(the_optimizers_interface) {
   CHECK(is_finite(nullptr) == FASTNORM_OK && finite);
   gradient.dtype = FASTNORM_BFLOAT16;
   check_rejected(is_finite, "`gradient` to be float32. Received: bfloat16");
-}
-
-// Makes a request whole, and with each of its lists cut short.
-void check_request(const char* name, const std::vector<Filled*>& inputs,
-                   const std::vector<Filled*>& outputs, const std::vector<double>& numbers,
-                   const char* text) {
-  uint32_t absent = 0;
-  std::vector<Filled*> present;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    inputs[i] ? present.push_back(inputs[i]) : void(absent |= 1u << i);
-  }
-  for (const int cut : {1, 2, 3, 0}) {
-    // Copies of the exact size, so that a sanitizer sees a read past them.
-    const auto list = [](const std::vector<Filled*>& all, bool less) {
-      std::vector<fastnorm_tensor> items(all.size() - less);
-      for (size_t i = 0; i < items.size(); ++i) items[i] = *all[i];
-      return items;
-    };
-    if (cut == 3 && numbers.empty()) continue;
-    const auto in = list(present, cut == 1), out = list(outputs, cut == 2);
-    const std::vector<double> values(numbers.begin(), numbers.end() - (cut == 3));
-    const auto count = [](const auto& items) { return static_cast<int64_t>(items.size()); };
-    const fastnorm_request request{name,          {in.data(), count(in)}, {out.data(), count(out)},
-                                   values.data(), count(values),          text,
-                                   absent};
-    const Context context(name + std::to_string(cut));
-    CHECK(fastnorm_call(&request, nullptr) == (cut ? FASTNORM_INVALID_ARGUMENT : FASTNORM_OK));
-  }
-}
-
-TEST(each_kernel_by_its_name) {
-  Filled x({1, 2, 2, 3}, 2), y(x.sizes, 0), dx(x.sizes, 0), a({3}, 0), b({3}, 9), ones({3}, 1);
-  check_request("moments", {&x}, {&a, &b}, {3}, "");
-  CHECK(a.all(2) && b.all(0));
-  check_request("move_statistics", {&ones, &ones}, {&a, &b}, {.5, .5}, "");
-  CHECK(a.all(1.5) && b.all(.5));
-  check_request("norm", {&x, &ones, &ones, &ones, &ones}, {&y}, {3, 0, 1.5}, "capped_relu");
-  CHECK(y.all(1.5));
-  check_request("norm_backward", {&x, &ones, &ones, &ones, &ones, &x}, {&dx, &a, &b},
-                {3, 0, 0, 0, 0}, "linear");
-  CHECK(dx.all(2) && a.all(8) && b.all(8));
-
-  Filled weights({1, 1, 3, 3}, 1), state(weights.sizes, 0), scalars({7}, 1);
-  // What a recipe adds to a request, and what a convolution's epilogue does.
-  const auto reading = [](Filled* own, const std::vector<Filled*>& others, size_t epilogue = 0) {
-    std::vector<Filled*> all(7 + others.size() + epilogue);
-    all[0] = own, std::copy(others.begin(), others.end(), all.begin() + 7);
-    return all;
-  };
-  const auto geometry = [](size_t before, size_t after) {
-    std::vector<double> numbers(before + 16 + after);
-    for (int i = 0; i < 15; ++i) numbers[before + i] = i % 5 < 3;
-    return numbers;
-  };
-  check_request("pool", reading(&x, {}), {&y}, geometry(2, 0), "linear ");
-  check_request("pool_backward", {&y, nullptr, &x}, {&dx}, geometry(0, 0), "");
-  CHECK(y.all(2) && dx.all(4));
-  Filled each({1, 3}, 0), dgate(each.sizes, 0), statistics({4, 2}, 0);
-  check_request("mean", reading(&x, {}), {&each}, {0, 1.5}, "capped_relu ");
-  check_request("mean_backward", {&each, &x}, {&dx}, {}, "");
-  check_request("gate", reading(&x, {&each}), {&y}, {0, 0}, "linear ");
-  CHECK(each.all(1.5) && dx.all(2.375) && y.all(3));
-  check_request("gate_backward", reading(&x, {&each, &y}), {&dx, &dgate}, {0, 0}, "linear ");
-  CHECK(dx.all(4.5) && dgate.all(24));
-  check_request("activate", {&x}, {&y}, {1}, "capped_relu");
-  check_request("activate_backward", {&y, &x}, {&dx}, {0}, "relu");
-  CHECK(y.all(1) && dx.all(2));
-  check_request("sample_norm", {&x, &ones, &ones, nullptr, nullptr}, {&y, &statistics},
-                {0, 0, 0, 0}, "relu");
-  check_request("sample_norm_backward", {&x, &ones, &ones, nullptr, &statistics, &x, nullptr},
-                {&dx, &a, &b}, {0, 0, 0, 0}, "relu");
-  CHECK(y.all(2) && dx.all(0) && a.all(8) && b.all(8));
-  check_request("conv", reading(&x, {&weights}, 6), {&y}, geometry(2, 2), "linear relu");
-  check_request("conv_input_gradient", {&y, &weights, nullptr}, {&dx}, geometry(0, 0), "");
-  check_request("conv_weight_gradient", reading(&x, {&y}), {&weights}, geometry(2, 0), "linear ");
-  CHECK(y.all(6) && dx.all(18) && weights.all(48));
-
-  Filled gradient(weights.sizes, 8);
-  check_request("update", {&scalars, &gradient}, {&weights, &state}, {0}, "momentum none");
-  CHECK(weights.all(40) && state.all(-8));
-  check_request("average", {&scalars}, {&weights, &state}, {}, "");
-  CHECK(weights.all(-8));
-
-  const fastnorm_request unknown{"softmax", {}, {}, nullptr, 0, "", 0};
-  check_rejected([&](auto* e) { return fastnorm_call(&unknown, e); }, "softmax");
 }
 
 }  // namespace

@@ -16,6 +16,18 @@ struct Activation {
   std::vector<double> kinks;
   double (*value)(double z);
   double (*slope)(double z);
+
+  // The slopes at its kinks are those of neither side. A flat part's output lies at a kink, so it
+  // can stand in for the input only with slopes of 0 there.
+  fastnorm_activation given(bool from_output = false) const {
+    if (from_output && std::string(name) == "capped_relu") return {name, parameter, {0, 0}};
+    return {name, parameter, {.375, .625}};
+  }
+  double slope_at(double z, bool from_output = false) const {
+    const auto kink = std::find(kinks.begin(), kinks.end(), z);
+    const bool chosen = kink != kinks.end() && std::string(name) != "relu";
+    return chosen ? given(from_output).kink_slopes[kink - kinks.begin()] : slope(z);
+  }
 };
 
 inline double sigmoid(double z) { return 1 / (1 + std::exp(-z)); }
@@ -143,8 +155,7 @@ struct NormCase {
     norm.gamma = gamma.data();
     norm.beta = beta.data();
     norm.epsilon = kEpsilon;
-    norm.activation = activation.name;
-    norm.parameter = activation.parameter;
+    norm.activation = activation.given(shortcut == Shortcut::kOutput);
     return norm;
   }
 

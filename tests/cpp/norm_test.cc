@@ -144,7 +144,7 @@ ISA_TEST(activations_of_extreme_values) {
     for (int64_t i = 0; i < size - 1; ++i) {
       const double expected = activation.value(values[i]);
       CHECK_NEAR(y[i], expected, 4 * kUlp * std::abs(expected) + 1e-30);
-      CHECK_NEAR(g[i], test.dy[i] * activation.slope(values[i]), 8 * kUlp);
+      CHECK_NEAR(g[i], test.dy[i] * activation.slope_at(values[i]), 8 * kUlp);
     }
     CHECK(std::isnan(y[size - 1]));
   }

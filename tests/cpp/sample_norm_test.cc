@@ -24,12 +24,11 @@ Floats check(Shape s, Format format, const Activation& activation, int options, 
   Floats statistics(2 * s.samples * groups, kNan), dgamma(s.width, kNan), dbeta = dgamma;
   const auto optional = [&](int bit, Tensor& t) { return options & bit ? t.data() : nullptr; };
   SampleNorm norm{{x.data(), optional(2, residual), gamma.data(), beta.data(), statistics.data(),
-                   s.width, centered, .1f, activation.parameter},
+                   s.width, centered, .1f, activation.given()},
                   s.samples * s.rows,
                   s.samples,
                   s.groups,
-                  format.dtype,
-                  activation.name};
+                  format.dtype};
   normalize_samples(norm, {optional(1, addend), optional(1, sum), y.data()});
   for (int64_t i = 0; options & 1 && i < size; ++i) {
     CHECK_NEAR(sum[i], x[i] + addend[i], format.rounding(x[i] + addend[i]));

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/checks.h"
+#include "core/launch.h"
 
 namespace fastnorm {
 
@@ -29,6 +29,21 @@ std::vector<Window> read_windows(const fastnorm_axis* axes, const Shape& inputs,
                        a.stride, before, a.dilation});
   }
   return windows;
+}
+
+std::array<fastnorm_axis, 3> axes_of(const Launch& launch) {
+  const std::vector<int> sizes = launch.integers("sizes");
+  const int64_t count = sizes.size();
+  if (count > 3) launch.reject_attribute("sizes", "at most 3 integers", std::to_string(count));
+  const std::vector<int> strides = launch.integers("strides", count),
+                         dilations = launch.integers("dilations", count),
+                         before = launch.integers("before", count),
+                         after = launch.integers("after", count);
+  std::array<fastnorm_axis, 3> axes;
+  axes.fill({1, 1, 1, 0, 0});
+  for (int i = 0; i < count; ++i)
+    axes[i] = {sizes[i], strides[i], dilations[i], before[i], after[i]};
+  return axes;
 }
 
 }  // namespace fastnorm

@@ -1,12 +1,15 @@
 // The geometry of a convolution or a pool along one axis.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "fastnorm.h"
 
 namespace fastnorm {
+
+class Launch;
 
 // Output i reads inputs i * stride - before + dilation * [0, kernel), where they exist.
 struct Window {
@@ -28,6 +31,10 @@ struct Window {
 // axis that the kernels can't take.
 std::vector<Window> read_windows(const fastnorm_axis* axes, const std::vector<int64_t>& inputs,
                                  const std::vector<int64_t>& outputs);
+
+// From the lists `sizes`, `strides`, `dilations`, `before` and `after`, which have an entry for
+// each axis.
+std::array<fastnorm_axis, 3> axes_of(const Launch& launch);
 
 // The kernels add two sizes in an int.
 constexpr int64_t kLargestSize = (1 << 30) - 1;

@@ -26,8 +26,7 @@ Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape
                vector(ops.gamma, "gamma"), vector(ops.beta, "beta"), ops.epsilon};
   }
   if (ops.residual) checked.residual = floats(ops.residual, "residual", shape, "its partner");
-  checked.activation = known_activation(ops.activation ? ops.activation : "linear");
-  checked.parameter = ops.parameter;
+  if (ops.activation.name) checked.activation = known_activation(ops.activation);
   return checked;
 }
 

@@ -6,20 +6,17 @@
 
 namespace fastnorm {
 
-ElementwiseKernel::ElementwiseKernel(const Elementwise& elementwise, int64_t channels,
-                                     const float* bias)
-    : kernels_(*active_isa().norm.find(elementwise.activation, DType::kFloat32)),
-      parameter_(elementwise.parameter),
+ElementwiseKernel::ElementwiseKernel(const Elementwise& ops, int64_t channels, const float* bias)
+    : kernels_(*active_isa().norm.find(ops.activation.name, DType::kFloat32)),
+      parameter_(ops.activation.parameter),
       length_(round_up(channels, kMaxLanes) + kMaxLanes),
-      idle_(!elementwise.mean && !elementwise.residual && !bias &&
-            !std::strcmp(elementwise.activation, "linear")),
+      idle_(!ops.mean && !ops.residual && !bias && !std::strcmp(ops.activation.name, "linear")),
       tables_(3 * length_) {
   float *mean = tables_.data(), *scale = mean + length_, *offset = scale + length_;
   std::fill_n(scale, channels, 1.f);
-  for (int64_t c = 0; elementwise.mean && c < channels; ++c) {
-    mean[c] = elementwise.mean[c], offset[c] = elementwise.beta[c];
-    scale[c] = static_cast<float>(elementwise.gamma[c] *
-                                  inverse_deviation(elementwise.variance[c], elementwise.epsilon));
+  for (int64_t c = 0; ops.mean && c < channels; ++c) {
+    mean[c] = ops.mean[c], offset[c] = ops.beta[c];
+    scale[c] = static_cast<float>(ops.gamma[c] * inverse_deviation(ops.variance[c], ops.epsilon));
   }
   for (int64_t c = 0; bias && c < channels; ++c) mean[c] -= bias[c];
 }

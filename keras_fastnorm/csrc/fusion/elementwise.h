@@ -17,15 +17,14 @@ struct Elementwise {
   const float *mean = nullptr, *variance = nullptr, *gamma = nullptr, *beta = nullptr;
   float epsilon = 0;
   const float* residual = nullptr;
-  const char* activation = "linear";
-  float parameter = 0;
+  fastnorm_activation activation = kNoActivation;
 };
 
 // Holds the inner loop and its tables. It rounds as the norm's own kernels do.
 class ElementwiseKernel {
  public:
   // `bias` is added first, unless it is null.
-  ElementwiseKernel(const Elementwise& elementwise, int64_t channels, const float* bias);
+  ElementwiseKernel(const Elementwise& ops, int64_t channels, const float* bias);
 
   bool is_idle() const { return idle_; }
   bool is_costly() const { return kernels_.is_costly; }

@@ -1,47 +1,57 @@
 // Activations that run inside the norm's kernels. To add one, define it and list it at the end;
 // ops/epilogue.py holds its other half.
 //
-// value(z, p) is the activation and backward(dy, z, p) is dy times its derivative, where p is its
-// one parameter. A NaN in z must reach the value.
+// value(z, p) is the activation and backward(dy, z, a) is dy times its derivative, where p is
+// a.parameter. A NaN in z must reach the value.
 #pragma once
 
 #include "core/simd.h"
+#include "fastnorm.h"
 
 namespace fastnorm {
 namespace {
 
+// dy * slope where z is at the kink, at the end of a flat part. A slope of 0 is skipped, so that
+// an infinite dy gives no NaN there: a saved output lies at the kink all over that part.
+FASTNORM_INLINE Vec at_kink(Vec dy, Vec z, float kink, float slope, Vec elsewhere) {
+  return slope == 0 ? elsewhere : z == kink ? dy * slope : elsewhere;
+}
+
 struct Linear {
   static constexpr const char* kName = "linear";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z; }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec, float) { return dy; }
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec, const fastnorm_activation&) { return dy; }
 };
 
 struct Relu {
   static constexpr const char* kName = "relu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return at_least(z, Vec{}); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) { return z > 0 ? dy : Vec{}; }
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
+    return z > 0 ? dy : Vec{};
+  }
 };
 
 struct CappedRelu {
   static constexpr const char* kName = "capped_relu";
   static FASTNORM_INLINE Vec value(Vec z, float cap) { return clamp(z, 0, cap); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float cap) {
-    return (z > 0) & (z < cap) ? dy : Vec{};
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
+    const Vec g = (z > 0) & (z < a.parameter) ? dy : Vec{};
+    return at_kink(dy, z, a.parameter, a.kink_slopes[1], at_kink(dy, z, 0, a.kink_slopes[0], g));
   }
 };
 
 struct LeakyRelu {
   static constexpr const char* kName = "leaky_relu";
   static FASTNORM_INLINE Vec value(Vec z, float slope) { return z > 0 ? z : z * slope; }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float slope) {
-    return z > 0 ? dy : dy * slope;
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
+    return z > 0 ? dy : dy * (z == 0 ? splat(a.kink_slopes[0]) : splat(a.parameter));
   }
 };
 
 struct Silu {
   static constexpr const char* kName = "silu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-z)); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     const Vec sigmoid = 1.f / (1.f + exp(-z));
     return dy * sigmoid * mul_add(z, 1.f - sigmoid, splat(1));
   }
@@ -50,9 +60,10 @@ struct Silu {
 struct HardSilu {
   static constexpr const char* kName = "hard_silu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z * (clamp(z + 3.f, 0, 6) * (1.f / 6)); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
-    const Vec between = dy * mul_add(z, splat(1.f / 3), splat(0.5f));
-    return z <= -3 ? Vec{} : z >= 3 ? dy : between;
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
+    Vec slope = mul_add(z, splat(1.f / 3), splat(0.5f));
+    slope = z == -3 ? splat(a.kink_slopes[0]) : z == 3 ? splat(a.kink_slopes[1]) : slope;
+    return z < -3 ? Vec{} : z > 3 ? dy : dy * slope;
   }
 };
 
@@ -60,7 +71,7 @@ struct HardSilu {
 struct Gelu {
   static constexpr const char* kName = "gelu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z * below(z, bell(z)); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     const Vec e = bell(z);
     return dy * mul_add(z * e, splat(0.398942280f), below(z, e));
   }
@@ -83,7 +94,7 @@ struct Gelu {
 struct ApproximateGelu {
   static constexpr const char* kName = "approximate_gelu";
   static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-u(z))); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, float) {
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     z = clamp(z, -9.5f, 9.5f);  // the slope is 0 or 1 by then, and further out e would overflow
     const Vec e = exp(-u(z)), sigmoid = 1.f / (1.f + e);
     const Vec slope = mul_add(z * z, splat(3 * kCubic), splat(kLinear));

@@ -55,14 +55,11 @@ Norm read(const fastnorm_norm& norm, const Input& input) {
           input.vector(norm.gamma, "gamma"),
           input.vector(norm.beta, "beta"),
           norm.epsilon,
-          known_activation(norm.activation),
-          norm.parameter};
+          known_activation(norm.activation)};
 }
 
-Norm read_activation(const char* activation, float parameter, const fastnorm_tensor* x,
-                     const Input& input) {
-  return activation_alone(input.extent.size(), input.dtype, x->data, known_activation(activation),
-                          parameter);
+Norm read_activation(fastnorm_activation activation, const fastnorm_tensor* x, const Input& input) {
+  return activation_alone(input.extent.size(), input.dtype, x->data, known_activation(activation));
 }
 
 SampleNorm read(const fastnorm_sample_norm& norm, const Input& input) {
@@ -88,8 +85,8 @@ SampleNorm read(const fastnorm_sample_norm& norm, const Input& input) {
                     static_cast<int>(width),
                     norm.centered,
                     norm.epsilon,
-                    norm.parameter};
-  return {own, rows, samples, norm.groups, input.dtype, known_activation(norm.activation)};
+                    known_activation(norm.activation)};
+  return {own, rows, samples, norm.groups, input.dtype};
 }
 
 }  // namespace
@@ -151,15 +148,15 @@ int fastnorm_norm_backward(const fastnorm_norm* norm, const fastnorm_norm_gradie
   });
 }
 
-int fastnorm_activate(const char* activation, float parameter, const fastnorm_tensor* x,
+int fastnorm_activate(fastnorm_activation activation, const fastnorm_tensor* x,
                       const fastnorm_tensor* y, fastnorm_error* error) {
   return guarded(error, [&] {
     const Input input(x, 0);
-    normalize(read_activation(activation, parameter, x, input), input.like(y, "y"));
+    normalize(read_activation(activation, x, input), input.like(y, "y"));
   });
 }
 
-int fastnorm_activate_backward(const char* activation, float parameter, const fastnorm_tensor* x,
+int fastnorm_activate_backward(fastnorm_activation activation, const fastnorm_tensor* x,
                                const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                                fastnorm_error* error) {
   return guarded(error, [&] {
@@ -167,7 +164,7 @@ int fastnorm_activate_backward(const char* activation, float parameter, const fa
     NormGradients out{};
     out.dy = input.like(dy, "dy");
     out.dx = input.like(dx, "dx");
-    normalize_backward(read_activation(activation, parameter, x, input), out);
+    normalize_backward(read_activation(activation, x, input), out);
   });
 }
 

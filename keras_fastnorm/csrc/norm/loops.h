@@ -124,7 +124,7 @@ struct View {
     return With == kResidual ? norm + read(o.residual, i) : norm;
   }
   FASTNORM_INLINE Vec g(Vec d, At i) const {
-    return Activation::backward(read(o.dy, i), z(d, i), o.parameter);
+    return Activation::backward(read(o.dy, i), z(d, i), o.activation);
   }
 };
 
@@ -143,7 +143,7 @@ template <class T, class Activation>
 void forward(const NormOperands& operands, const Tile& tile) {
   const auto body = [](const auto& v) FASTNORM_LAMBDA {
     v.rows.each([&](At i) FASTNORM_LAMBDA {
-      v.write(i, Activation::value(v.z(v.d(i), i), v.o.parameter));
+      v.write(i, Activation::value(v.z(v.d(i), i), v.o.activation.parameter));
     });
   };
   if (operands.residual) return for_each_view<T, Activation, kResidual>(operands, tile, body);

@@ -85,7 +85,7 @@ struct Plan {
 
   explicit Plan(const Norm& norm)
       : tiling(norm.extent),
-        kernels(*active_isa().norm.find(norm.activation, norm.dtype)),
+        kernels(*active_isa().norm.find(norm.activation.name, norm.dtype)),
         inverse(inverse_deviations(norm)),
         mean(table(tiling, [&](int64_t c) { return norm.mean[c]; })),
         scale(table(tiling, [&](int64_t c) { return norm.gamma[c] * inverse[c]; })),
@@ -95,7 +95,7 @@ struct Plan {
     operands.mean = mean.data();
     operands.scale = scale.data();
     operands.offset = offset.data();
-    operands.parameter = norm.parameter;
+    operands.activation = norm.activation;
   }
 };
 
@@ -120,11 +120,12 @@ void share_within(int64_t group, ChannelSums* sums) {
 
 }  // namespace
 
-const char* known_activation(const char* name) {
-  if (!active_isa().norm.find(&given(name, "activation"), DType::kFloat32)) {
+fastnorm_activation known_activation(fastnorm_activation activation) {
+  const char* name = &given(activation.name, "activation");
+  if (!active_isa().norm.find(name, DType::kFloat32)) {
     reject(std::string("No kernel for the activation '") + name + "'.");
   }
-  return name;
+  return activation;
 }
 
 void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums) {

@@ -16,8 +16,7 @@ struct Norm {
   const void* residual;  // or null
   const float *mean, *variance, *gamma, *beta;
   float epsilon;
-  const char* activation;
-  float parameter;
+  fastnorm_activation activation;
   int64_t group = 1;  // this many channels in a row share their statistics
 };
 
@@ -44,18 +43,18 @@ inline double inverse_deviation(float variance, float epsilon) {
   return 1 / std::sqrt(double{variance} + epsilon);
 }
 
-// Gives the name back, or rejects it.
-const char* known_activation(const char* name);
+// Gives it back, or rejects it.
+fastnorm_activation known_activation(fastnorm_activation activation);
 
 // moving = moving * keep + batch * rate, but for channels whose statistics aren't finite.
 void update_moving(int64_t channels, const float* mean, const float* variance, float keep,
                    float rate, float* moving_mean, float* moving_variance);
 
 // A norm that leaves each of `size` elements as it is, before the activation.
-inline Norm activation_alone(int64_t size, DType dtype, const void* x, const char* activation,
-                             float parameter) {
+inline Norm activation_alone(int64_t size, DType dtype, const void* x,
+                             fastnorm_activation activation) {
   static constexpr float kZero = 0, kOne = 1;
-  return {{size, 1, 1}, dtype, x, nullptr, &kZero, &kOne, &kOne, &kZero, 0, activation, parameter};
+  return {{size, 1, 1}, dtype, x, nullptr, &kZero, &kOne, &kOne, &kZero, 0, activation};
 }
 
 // y may be the buffer of x or of the residual.

@@ -82,7 +82,7 @@ void rows_forward(const RowNorm& given, const RowOutputs& out, int64_t first, in
     T* y = row_of<T>(out.y, i, norm.width);
     for_each_vector(norm.width, [&](int j, int n) FASTNORM_LAMBDA {
       fetch(y, j + kRowAhead);
-      store(y + j, Activation::value(row.z(row.unit(j, n), j, n), norm.parameter), n);
+      store(y + j, Activation::value(row.z(row.unit(j, n), j, n), norm.activation.parameter), n);
     });
   }
 }
@@ -118,7 +118,7 @@ void rows_backward(const RowNorm& given, const RowGradients& g, int64_t first, i
     for_each_vector(norm.width, [&](int j, int n) FASTNORM_LAMBDA {
       fetch(row.x, j + kRowAhead), fetch(dy, j + kRowAhead);
       const Vec unit = row.unit(j, n);
-      const Vec dz = Activation::backward(load(dy + j, n), row.z(unit, j, n), norm.parameter);
+      const Vec dz = Activation::backward(load(dy + j, n), row.z(unit, j, n), norm.activation);
       if (dresidual) store(dresidual + j, dz, n);
       store(dgamma + j, mul_add(dz, unit, load(dgamma + j)));
       store(dbeta + j, dz + load(dbeta + j));

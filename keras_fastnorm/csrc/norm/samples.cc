@@ -47,7 +47,7 @@ class Sample {
   }
 
   void add(const void* a, const void* b, void* sum) const {
-    Norm plus = activation_alone(extent_.size(), all_.dtype, a, "linear", 0);
+    Norm plus = activation_alone(extent_.size(), all_.dtype, a, kNoActivation);
     plus.residual = b;
     normalize(plus, sum);
   }
@@ -55,7 +55,7 @@ class Sample {
   Norm norm(const void* x) const {
     const RowNorm& n = all_.own;
     return {extent_, all_.dtype, x,         own(n.residual), mean_.data(), variance_.data(),
-            n.gamma, n.beta,     n.epsilon, all_.activation, n.parameter,  group_};
+            n.gamma, n.beta,     n.epsilon, n.activation,    group_};
   }
 
   const SampleNorm& all_;
@@ -75,7 +75,7 @@ Cut parts_of(const SampleNorm& norm) {
 
 void normalize_samples(const SampleNorm& norm, const RowOutputs& outputs) {
   if (norm.samples == 0) return;
-  const auto kernel = active_isa().norm.find(norm.activation, norm.dtype)->rows_forward;
+  const auto kernel = active_isa().norm.find(norm.own.activation.name, norm.dtype)->rows_forward;
   const Cut parts = parts_of(norm);
   parallel_for(parts.count, [&](int64_t part) {
     if (!norm.groups) return kernel(norm.own, outputs, parts.begin(part), parts.end(part));
@@ -89,7 +89,7 @@ void normalize_samples_backward(const SampleNorm& norm, const RowGradients& grad
   const int64_t width = norm.own.width, length = round_up(width, kMaxLanes);
   std::fill_n(dgamma, width, 0.f), std::fill_n(dbeta, width, 0.f);
   if (norm.samples == 0) return;
-  const auto kernel = active_isa().norm.find(norm.activation, norm.dtype)->rows_backward;
+  const auto kernel = active_isa().norm.find(norm.own.activation.name, norm.dtype)->rows_backward;
   const Cut parts = parts_of(norm);
   const int64_t step = norm.groups ? 1 : 64;
   std::vector<double> totals(parts.count * 2 * length);

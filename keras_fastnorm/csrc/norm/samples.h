@@ -12,7 +12,6 @@ struct SampleNorm {
   int64_t rows, samples;
   int groups;
   DType dtype;
-  const char* activation;
 };
 
 void normalize_samples(const SampleNorm& norm, const RowOutputs& outputs);

@@ -2,12 +2,15 @@
 #pragma once
 
 #include "core/isa.h"
+#include "fastnorm.h"
 
 namespace fastnorm {
 
 enum class DType { kFloat32, kFloat16, kBFloat16 };
 
 constexpr int kMaxTileWidth = 1024;
+
+constexpr fastnorm_activation kNoActivation = {"linear", 0, {}};
 
 // `rows` runs of `width` elements, `stride` apart. Element j of each run takes its per-channel
 // values from entry `column + j` of the tables.
@@ -24,8 +27,8 @@ struct NormOperands {
   void* out;
   const float *mean, *scale, *offset;
   const float *dx_slope, *dx_offset;
-  float parameter;  // the activation's
-  bool streams;     // whether `out` bypasses the cache; each of its rows must then be aligned
+  fastnorm_activation activation;
+  bool streams;  // whether `out` bypasses the cache; each of its rows must then be aligned
 };
 
 // Two sums per column, which a kernel adds to.
@@ -44,7 +47,7 @@ struct ElementwiseRows {
 
 struct ElementwiseTables {
   const float *mean, *scale, *offset;
-  float parameter;
+  float parameter;  // the activation's
 };
 
 // Rows that are each normalized by themselves: z = (x - mean) * inverse * gamma + beta + residual.
@@ -55,7 +58,8 @@ struct RowNorm {
   float* statistics;  // the mean and the inverse deviation of each row
   int width;
   bool centered;
-  float epsilon, parameter;
+  float epsilon;
+  fastnorm_activation activation;
 };
 
 struct RowOutputs {

@@ -46,6 +46,7 @@ struct NormOp {
   int axis;
   float epsilon, parameter;
   std::string activation;
+  std::vector<float> kink_slopes;
   bool batch_statistics;
 
   explicit NormOp(const Attributes& attributes)
@@ -53,6 +54,7 @@ struct NormOp {
         epsilon(attributes.real("epsilon")),
         parameter(attributes.real("parameter")),
         activation(attributes.text("activation")),
+        kink_slopes(attributes.reals("kink_slopes")),
         batch_statistics(attributes.flag("batch_statistics")) {}
 
   // Call it after making the outputs, which may take an input's buffer.
@@ -64,8 +66,7 @@ struct NormOp {
             call.input(kBeta),
             axis,
             epsilon,
-            activation.c_str(),
-            parameter};
+            {activation.c_str(), parameter, {kink_slopes[0], kink_slopes[1]}}};
   }
 };
 
@@ -143,20 +144,22 @@ const bool registered[] = {
          {},
          {"keep: float", "rate: float"},
          shape_none}),
-    register_op<Apply>({"FastNormApply",
-                        {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float",
-                         "residual: N * T"},
-                        {"y: T"},
-                        {kType, "N: int >= 0", "axis: int", "epsilon: float", "activation: string",
-                         "parameter: float", "batch_statistics: bool"},
-                        Apply::shapes}),
+    register_op<Apply>(
+        {"FastNormApply",
+         {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float",
+          "residual: N * T"},
+         {"y: T"},
+         {kType, "N: int >= 0", "axis: int", "epsilon: float", "activation: string",
+          "parameter: float", "kink_slopes: list(float) >= 2 = [0, 0]", "batch_statistics: bool"},
+         Apply::shapes}),
     register_op<ApplyGrad>(
         {"FastNormApplyGrad",
          {"x: T", "mean: float", "variance: float", "gamma: float", "beta: float", "dy: T",
           "saved: N * T"},
          {"dx: T", "dgamma: float", "dbeta: float", "dresidual: T"},
          {kType, "N: int >= 0", "axis: int", "epsilon: float", "activation: string",
-          "parameter: float", "batch_statistics: bool", "saved_output: bool"},
+          "parameter: float", "kink_slopes: list(float) >= 2 = [0, 0]", "batch_statistics: bool",
+          "saved_output: bool"},
          ApplyGrad::shapes}),
 };
 

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <numeric>
@@ -51,11 +52,26 @@ Tensor::Tensor(TF_Tensor* handle) : fastnorm_tensor{}, handle_(handle, TF_Delete
                                   : FASTNORM_OTHER_DTYPE;
 }
 
+std::pair<int, int> Attributes::size(const char* name) const {
+  int32_t count = 0, bytes = 0;
+  TF_OpKernelConstruction_GetAttrSize(context_, name, &count, &bytes, status_);
+  status_.check();
+  return {count, std::max(bytes, 0)};
+}
+
 int Attributes::integer(const char* name) const {
   int32_t value = 0;
   TF_OpKernelConstruction_GetAttrInt32(context_, name, &value, status_);
   status_.check();
   return value;
+}
+
+std::vector<int64_t> Attributes::integers(const char* name) const {
+  const int count = size(name).first;
+  std::vector<int64_t> values(count);
+  TF_OpKernelConstruction_GetAttrInt64List(context_, name, values.data(), count, status_);
+  status_.check();
+  return values;
 }
 
 float Attributes::real(const char* name) const {
@@ -66,9 +82,7 @@ float Attributes::real(const char* name) const {
 }
 
 std::vector<float> Attributes::reals(const char* name) const {
-  int32_t count = 0, total = 0;
-  TF_OpKernelConstruction_GetAttrSize(context_, name, &count, &total, status_);
-  status_.check();
+  const int count = size(name).first;
   std::vector<float> values(count);
   TF_OpKernelConstruction_GetAttrFloatList(context_, name, values.data(), count, status_);
   status_.check();
@@ -83,13 +97,23 @@ bool Attributes::flag(const char* name) const {
 }
 
 std::string Attributes::text(const char* name) const {
-  int32_t list_size = 0, length = 0;
-  TF_OpKernelConstruction_GetAttrSize(context_, name, &list_size, &length, status_);
-  status_.check();
-  std::string value(length, '\0');
+  std::string value(size(name).second, '\0');
   TF_OpKernelConstruction_GetAttrString(context_, name, value.data(), value.size(), status_);
   status_.check();
   return value;
+}
+
+std::vector<std::string> Attributes::texts(const char* name) const {
+  const auto [count, bytes] = size(name);
+  std::string storage(bytes, '\0');
+  std::vector<char*> starts(count);
+  std::vector<size_t> lengths(count);
+  TF_OpKernelConstruction_GetAttrStringList(context_, name, starts.data(), lengths.data(), count,
+                                            storage.data(), storage.size(), status_);
+  status_.check();
+  std::vector<std::string> values;
+  for (int i = 0; i < count; ++i) values.emplace_back(starts[i], lengths[i]);
+  return values;
 }
 
 Call::~Call() {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <new>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "bindings/tensorflow/tf_api.h"
@@ -57,12 +58,17 @@ class Attributes {
  public:
   explicit Attributes(TF_OpKernelConstruction* context) : context_(context) {}
   int integer(const char* name) const;
+  std::vector<int64_t> integers(const char* name) const;
   float real(const char* name) const;
   std::vector<float> reals(const char* name) const;
   bool flag(const char* name) const;
   std::string text(const char* name) const;
+  std::vector<std::string> texts(const char* name) const;
 
  private:
+  // The length of a list, and the bytes of all strings.
+  std::pair<int, int> size(const char* name) const;
+
   TF_OpKernelConstruction* context_;
   Status status_;
 };

@@ -72,6 +72,11 @@ void TF_OpKernelConstruction_GetAttrInt32(TF_OpKernelConstruction*, const char* 
                                           TF_Status*);
 void TF_OpKernelConstruction_GetAttrFloat(TF_OpKernelConstruction*, const char* name, float*,
                                           TF_Status*);
+void TF_OpKernelConstruction_GetAttrInt64List(TF_OpKernelConstruction*, const char* name, int64_t*,
+                                              int max_values, TF_Status*);
+void TF_OpKernelConstruction_GetAttrStringList(TF_OpKernelConstruction*, const char* name, char**,
+                                               size_t* lengths, int max_values, void* storage,
+                                               size_t storage_size, TF_Status*);
 void TF_OpKernelConstruction_GetAttrFloatList(TF_OpKernelConstruction*, const char* name, float*,
                                               int max_values, TF_Status*);
 void TF_OpKernelConstruction_GetAttrBool(TF_OpKernelConstruction*, const char* name, unsigned char*,

@@ -12,6 +12,7 @@ constexpr int kMajor = 0, kNewestMinor = 3;
 enum Extension : int { kMetadata = 1 };
 enum Code : int { kInvalidArgument = 3, kResourceExhausted = 8, kInternal = 13 };
 enum Type : int {
+  kBool = 1,
   kInt64 = 5,
   kUint8 = 6,
   kFloat16 = 10,

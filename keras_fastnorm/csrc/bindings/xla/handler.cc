@@ -1,34 +1,57 @@
-// One XLA custom call for every kernel: it hands its buffers and attributes to fastnorm_call.
+// One XLA custom call for every kernel: it hands its buffers and attributes to the C interface.
 #include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "bindings/attributes.h"
 #include "bindings/xla/ffi_api.h"
-#include "fastnorm.h"
 
 namespace fastnorm::xla {
 namespace {
 
+std::string_view view(const Text& text) { return {text.data, text.size}; }
+
 template <class T>
 const T& attribute(const Attributes& all, const char* name, Kind kind) {
   for (int64_t i = 0; i < all.count; ++i) {
-    const bool named = std::string_view(all.names[i]->data, all.names[i]->size) == name;
-    if (named && all.kinds[i] == kind) return *static_cast<const T*>(all.values[i]);
+    if (view(*all.names[i]) == name && all.kinds[i] == kind)
+      return *static_cast<const T*>(all.values[i]);
   }
   throw std::invalid_argument(std::string("Expected the attribute `") + name + "`.");
-}
-
-std::string text(const Attributes& all, const char* name) {
-  const Text& found = attribute<Text>(all, name, kString);
-  return {found.data, found.size};
 }
 
 int64_t integer(const Attributes& all, const char* name) {
   const Scalar& found = attribute<Scalar>(all, name, kScalar);
   if (found.dtype != kInt64) throw std::invalid_argument(std::string("Expected int64: ") + name);
   return *static_cast<const int64_t*>(found.value);
+}
+
+template <class To, class From>
+std::vector<To> values(const Array& array) {
+  const From* first = static_cast<const From*>(array.data);
+  return std::vector<To>(first, first + array.size);
+}
+
+// Takes strings, and scalars or arrays of bool, int64, float32 and float64.
+void read_attribute(std::string_view name, Kind kind, const void* value, AttributeList* list) {
+  if (kind == kString) return list->add(name, view(*static_cast<const Text*>(value)));
+  Array array{};
+  if (kind == kArray) array = *static_cast<const Array*>(value);
+  if (kind == kScalar) {
+    const Scalar& scalar = *static_cast<const Scalar*>(value);
+    array = {scalar.dtype, 1, scalar.value};
+  }
+  if (array.dtype == kBool) return list->add(name, values<int64_t, bool>(array));
+  // NumPy makes an empty list float64.
+  if (array.dtype == kInt64 || (kind == kArray && array.size == 0)) {
+    return list->add(name, values<int64_t, int64_t>(array));
+  }
+  if (array.dtype == kFloat32) return list->add(name, values<double, float>(array));
+  if (array.dtype == kFloat64) return list->add(name, values<double, double>(array));
+  throw std::invalid_argument("Expected the attribute `" + std::string(name) +
+                              "` to be a string, bool, int64, float32 or float64.");
 }
 
 std::vector<fastnorm_tensor> tensors(const Buffers& buffers, int64_t count) {
@@ -51,23 +74,21 @@ Error* fail(const Frame& frame, Code code, const char* message) {
 }
 
 Error* run(const Frame& frame) {
-  const Array& numbers = attribute<Array>(frame.attributes, "numbers", kArray);
-  if (numbers.dtype != kFloat64) throw std::invalid_argument("Expected `numbers` in float64.");
+  const Attributes& all = frame.attributes;
+  AttributeList attributes;
+  for (int64_t i = 0; i < all.count; ++i) {
+    read_attribute(view(*all.names[i]), all.kinds[i], all.values[i], &attributes);
+  }
   const int64_t count = frame.inputs.count;
   // The last inputs only make XLA wait for them.
-  const int64_t unused = std::clamp<int64_t>(integer(frame.attributes, "awaited"), 0, count);
+  const int64_t unused = std::clamp<int64_t>(integer(all, "awaited"), 0, count);
   const auto inputs = tensors(frame.inputs, count - unused);
   const auto outputs = tensors(frame.outputs, frame.outputs.count);
-  const std::string name = text(frame.attributes, "name"), words = text(frame.attributes, "text");
-  const fastnorm_request request{name.c_str(),
-                                 {inputs.data(), count - unused},
-                                 {outputs.data(), frame.outputs.count},
-                                 static_cast<const double*>(numbers.data),
-                                 static_cast<int64_t>(numbers.size),
-                                 words.c_str(),
-                                 static_cast<uint32_t>(integer(frame.attributes, "absent"))};
+  const std::string kernel(view(attribute<Text>(all, "kernel", kString)));
+  const fastnorm_launch launch =
+      attributes.launch(kernel, inputs, outputs, static_cast<uint32_t>(integer(all, "absent")));
   fastnorm_error error;
-  const int status = fastnorm_call(&request, &error);
+  const int status = fastnorm_launch_kernel(&launch, &error);
   if (status == FASTNORM_OK) return nullptr;
   const Code code = status == FASTNORM_INVALID_ARGUMENT ? kInvalidArgument
                     : status == FASTNORM_OUT_OF_MEMORY  ? kResourceExhausted

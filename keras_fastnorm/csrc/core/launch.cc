@@ -1,0 +1,122 @@
+#include "core/launch.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+namespace fastnorm {
+namespace {
+
+// Such as "2 floats".
+std::string describe_values(int type, int64_t count) {
+  if (type == FASTNORM_STRING) return "a string";
+  if (type != FASTNORM_INTEGERS && type != FASTNORM_FLOATS) return "another type";
+  const std::string noun = type == FASTNORM_INTEGERS ? "integer" : "float";
+  return count < 0 ? noun + "s" : std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+// PyTorch and XLA give large buffers back to the system after each step, so most outputs are fresh
+// memory. Faulting that in 4 KB at a time takes longer than a kernel's pass over it.
+void ask_for_huge_pages([[maybe_unused]] const fastnorm_tensor* output) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t count = element_count(shape_of(output, "output"));
+  const int dtype = output->dtype;
+  const uintptr_t size = count * (dtype == FASTNORM_FLOAT32 ? 4 : dtype == FASTNORM_UINT8 ? 1 : 2);
+  // Rounded outward: XLA's buffers lie side by side, and a gap would split a huge page.
+  const uintptr_t start = reinterpret_cast<uintptr_t>(output->data), first = start / kHuge * kHuge;
+  const uintptr_t end = (start + size + kHuge - 1) / kHuge * kHuge;
+  if (size >= kHuge / 2) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+const NamedKernel& find_kernel(const char* name) {
+  for (const auto folder : {norm_kernels, conv_kernels, pool_kernels, update_kernels}) {
+    for (const NamedKernel& kernel : folder()) {
+      if (std::strcmp(kernel.name, name) == 0) return kernel;
+    }
+  }
+  reject(std::string("No kernel is named '") + name + "'.");
+}
+
+}  // namespace
+
+const fastnorm_tensor* Launch::in(int i) const {
+  return launch_.absent >> i & 1 ? nullptr : at(launch_.inputs, place(i), "inputs");
+}
+
+const fastnorm_tensor* Launch::out(int64_t i) const { return at(launch_.outputs, i, "outputs"); }
+
+const fastnorm_tensor* Launch::at(fastnorm_tensors list, int64_t i, const char* what) const {
+  if (i >= list.count) {
+    reject(std::string("Expected `") + launch_.kernel + "` to get at least " +
+           std::to_string(i + 1) + " " + what + ". Received: " + std::to_string(list.count));
+  }
+  return &given(list.items, what) + i;
+}
+
+void Launch::reject_attribute(std::string_view name, const std::string& expected,
+                              const std::string& received) const {
+  reject("Expected the attribute `" + std::string(name) + "` of `" + launch_.kernel + "` to be " +
+         expected + ". Received: " + received);
+}
+
+const fastnorm_attribute& Launch::find(std::string_view name, int type, int64_t count) const {
+  for (int64_t i = 0; i < launch_.attribute_count; ++i) {
+    const fastnorm_attribute& found = (&given(launch_.attributes, "attributes"))[i];
+    if (name != &given(found.name, "an attribute's name")) continue;
+    const bool typed =
+        found.type == type || (type == FASTNORM_FLOATS && found.type == FASTNORM_INTEGERS);
+    if (!typed || found.count < 0 || (count >= 0 && found.count != count)) {
+      reject_attribute(name, describe_values(type, count),
+                       describe_values(found.type, found.count));
+    }
+    if (found.count > 0 && !found.data)
+      reject_attribute(name, describe_values(type, count), "null");
+    return found;
+  }
+  reject_attribute(name, describe_values(type, count), "no such attribute");
+}
+
+std::vector<int> Launch::integers(std::string_view name, int64_t count) const {
+  const fastnorm_attribute& found = find(name, FASTNORM_INTEGERS, count);
+  std::vector<int> values(found.count);
+  for (int64_t i = 0; i < found.count; ++i) {
+    const int64_t value = static_cast<const int64_t*>(found.data)[i];
+    values[i] = static_cast<int>(value);
+    if (values[i] != value) reject_attribute(name, "within 32 bits", std::to_string(value));
+  }
+  return values;
+}
+
+std::vector<float> Launch::reals(std::string_view name, int64_t count) const {
+  const fastnorm_attribute& found = find(name, FASTNORM_FLOATS, count);
+  const auto copy = [&](const auto* first) {
+    return std::vector<float>(first, first + found.count);
+  };
+  return found.type == FASTNORM_FLOATS ? copy(static_cast<const double*>(found.data))
+                                       : copy(static_cast<const int64_t*>(found.data));
+}
+
+const char* Launch::text(std::string_view name) const {
+  return static_cast<const char*>(find(name, FASTNORM_STRING, 1).data);
+}
+
+fastnorm_activation Launch::activation(const std::string& prefix) const {
+  const std::vector<float> slopes = reals(prefix + "kink_slopes", 2);
+  return {text(prefix + "activation"), real(prefix + "parameter"), {slopes[0], slopes[1]}};
+}
+
+}  // namespace fastnorm
+
+int fastnorm_launch_kernel(const fastnorm_launch* given_launch, fastnorm_error* error) {
+  using namespace fastnorm;
+  int status = FASTNORM_OK;
+  const int own = guarded(error, [&] {
+    const NamedKernel& kernel = find_kernel(&given(given(given_launch, "launch").kernel, "kernel"));
+    const Launch launch(*given_launch);
+    for (int64_t i = 0; i < launch.outputs(); ++i) ask_for_huge_pages(launch.out(i));
+    status = kernel.run(launch, error);
+  });
+  return own == FASTNORM_OK ? status : own;
+}
