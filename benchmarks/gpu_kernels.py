@@ -12,7 +12,7 @@ import page
 import torch
 
 import keras_fastnorm as fastnorm
-from keras_fastnorm.backends.torch import launch
+from keras_fastnorm.backends.torch.triton import launch
 from keras_fastnorm.ops.kernels import VARIABLE
 from keras_fastnorm.tools.timing import pairing
 

@@ -1,7 +1,7 @@
 """Fused norms, convolutions and optimizer steps for Keras 3: the same results, faster."""
 
 from keras_fastnorm.callbacks import FastNormCallback
-from keras_fastnorm.fusion.report import report
+from keras_fastnorm.graph.report import report
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
 from keras_fastnorm.patching.convert import convert, revert

@@ -3,27 +3,19 @@
 import math
 
 import keras
-from keras.optimizers import LossScaleOptimizer
 
 from keras_fastnorm import hardware
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import roles
-from keras_fastnorm.fusion.report import report
-from keras_fastnorm.patching import loss_scaling
+from keras_fastnorm.graph.report import report
+from keras_fastnorm.ops import conv
 
 # Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16,
 # unless the CPU has AMX.
 _MOST_BY_WINOGRAD = 0.75
 
 
-def objection(model: keras.Model, policy: str) -> str:
+def reason_against(model: keras.Model, policy: str) -> str:
     """Reads on from "since"; empty if there is none."""
-    optimizer = loss_scaling.users_optimizer(model)
-    if policy == "mixed_float16" and optimizer is not None:
-        if not loss_scaling.step_scales_loss(model):
-            return "train_step doesn't call scale_loss"
-        if not isinstance(optimizer, LossScaleOptimizer) and loss_scaling.is_scaled(optimizer):
-            return "a fixed loss_scale_factor can't skip a step that overflows"
     if policy == "mixed_bfloat16" and _has_faster_convolutions(model):
         return "our convolutions need float32, and gain more in this model than bfloat16 would"
     return ""
@@ -50,4 +42,4 @@ def _is_depthwise(layer: keras.Layer) -> bool:
     """Not so a separable layer, whose 1x1 half gains more from bfloat16."""
     if isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D) and layer.built:
         return layer.groups > 1 and keras_api.stored_kernel(layer).shape[-2] == 1
-    return isinstance(layer, roles.DEPTHWISE)
+    return isinstance(layer, conv.DEPTHWISE)

@@ -6,32 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras.layers import BatchNormalization
 
 from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
-from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import report, roles
-from keras_fastnorm.patching import loss_scaling, precision, steps, traces, undo_log
-from keras_fastnorm.patching.convert import Depth, convert, trusted_depth
-from keras_fastnorm.patching.loss_scaling import stepping_optimizer
+from keras_fastnorm.compat import keras_api, optimizer_api
+from keras_fastnorm.graph import reading, report
+from keras_fastnorm.patching import format_1, half_precision, held_optimizers, traces, undo_log
+from keras_fastnorm.patching.convert import Depth, capture_only, convert, trusted_depth
 from keras_fastnorm.patching.optimizer import fuse
 
 _KINDS = {
-    "convolutions": tuple(cls for cls in roles.PRODUCERS if "Conv" in cls.__name__),
-    "norms": (BatchNormalization, *(cls for cls in roles.PRODUCERS if "Norm" in cls.__name__)),
+    name: tuple(cls for cls in reading.WITH_KERNELS if part in cls.__name__)
+    for name, part in (("convolutions", "Conv"), ("norms", "Norm"))
 }
+_AS_CASTS = ("float32", "mixed_float16", "mixed_bfloat16")
 
 
 class FastNormCallback(keras.callbacks.Callback):
-    """Speeds up the model being fitted: its layers, its optimizers and its precision.
+    """Speeds up the model being fitted: its layers and its optimizers.
 
     Its changes stay after `fit`, but reach no file or export. It never changes the global dtype
     policy or `jit_compile`.
 
     Args:
-        precision: As for `setup`, but lent to this model's layers for Keras' own steps, and under
-            "auto" only for training. Raw inputs, outputs and your own layers stay float32. Loss
-            scaling is added for float16.
+        precision: None for the model's own, which gives stock Keras' results. Or "auto" or a
+            mixed policy's name, to run the model's inner layers in half precision in Keras' own
+            steps; under "auto" only in training. Your own code sees your own dtypes.
         persistent: As for `setup`.
         conv_workspace_mb: As for `setup`.
         convert: Whether to apply `convert` to the model.
@@ -43,8 +42,8 @@ class FastNormCallback(keras.callbacks.Callback):
 
     def __init__(
         self,
-        precision: str | None = "auto",
-        persistent: bool = True,
+        precision: str | None = None,
+        persistent: bool | None = None,
         conv_workspace_mb: int | None = None,
         *,
         convert: bool = True,
@@ -66,75 +65,64 @@ class FastNormCallback(keras.callbacks.Callback):
         super().set_model(model)
         if hardware.is_tensorflow_on_a_gpu() and _has_convolved(model):
             cudnn.note_use(cudnn.WORKSPACE)
-        notes = runtime.configure_cudnn(self._persistent, self._conv_workspace_mb)
         if self._convert:
             convert(model)
-        loss_scaling.accept_scaled_files(model)
-        built, policy = model.built, self._choose_policy(model, notes)
-        if self._precision is not None and _needs_a_loan(model, policy):
-            loan = precision.open_loan(model, self._precision == "auto")
-            if steps.install(loan):
-                traces.forget(model)
+        notes: list[str] = []
+        format_1.accept_scaled_weights(model)
+        changed = format_1.restore_loss_scaling(model) | self._set_precision(model, notes)
+        may_overflow = _policies(model) == {"float32"} and not keras_api.steps_are_compiled(model)
+        notes += runtime.configure_cudnn(self._persistent, self._conv_workspace_mb, may_overflow)
         if self._fuse_optimizer:
-            optimizers = loss_scaling.all_optimizers(model).values()
-            if any([fuse(optimizer, lasting=False) for optimizer in optimizers]):
-                traces.forget(model)
+            optimizers = held_optimizers.by_name(model).values()
+            changed |= any([fuse(optimizer, lasting=False) for optimizer in optimizers])
+        if changed:
+            traces.forget(model)
         # On TensorFlow, a model with no Input is built in its first step. One whose `train_step`
         # calls only its parts, as a GAN's does, never is.
+        self._waiting = functools.partial(self._announce, model, notes)
         if type(model).call is keras.Model.call:
-            self._apply(model, policy, notes, True)
+            self._waiting()
         else:
-            self._waiting = functools.partial(self._announce, model, notes)
-            undo_log.when_built(model, "callback", lambda: self._apply(model, policy, notes, built))
+            undo_log.when_built(model, "callback", self._waiting)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._waiting:
             self._waiting()
 
-    def _choose_policy(self, model: keras.Model, notes: list[str]) -> str | None:
-        loan = precision.loan_of(model)
-        if self._precision == "auto" and loan is not None and (loan.layers or loan.withdrawn):
-            return None
-        if self._precision is not None and trusted_depth() is not Depth.GRAPHS:
-            notes.append("The precision is left alone, since this Keras is not one that we know.")
-            return None
-        in_use = precision.in_use(model) | {keras.config.dtype_policy().name}
-        return runtime.choose_precision(self._precision, in_use, notes)
-
-    def _apply(
-        self, model: keras.Model, policy: str | None, notes: list[str], may_be_traced: bool
-    ) -> None:
-        loan, changed = precision.loan_of(model), False
-        if loan is not None and self._precision is not None:
-            changed = self._set_precision(loan, policy, notes)
-        if changed and may_be_traced:
-            traces.forget(model)
-        self._announce(model, notes)
+    def _set_precision(self, model: keras.Model, notes: list[str]) -> bool:
+        """Returns whether anything changed."""
+        automatic, in_use = self._precision == "auto", _own_policies(model)
+        if self._precision is None or (automatic and half_precision.state_of(model)):
+            return False
+        known = in_use | {keras.config.dtype_policy().name}
+        policy = runtime.choose_precision(self._precision, known, notes, model)
+        if policy is None or (in_use == {policy} and not half_precision.state_of(model)):
+            return False
+        if policy not in _AS_CASTS:
+            _check_variables(model, policy)
+            return False
+        if trusted_depth() is not Depth.GRAPHS:
+            reason = "this Keras is not one that we know"
+        else:
+            reason = auto_precision.reason_against(model, policy) if automatic else ""
+        if reason := reason or half_precision.unsupported(model, policy):
+            notes.append(f"The precision is left alone, since {reason}.")
+            return False
+        captured = not self._convert and capture_only(model)
+        return half_precision.install(model, policy, only_training=automatic) or captured
 
     def _announce(self, model: keras.Model, notes: list[str]) -> None:
         self._waiting = None
+        state = half_precision.state_of(model)
+        if state and state.given_up:
+            notes.append(f"The precision is left alone, since {state.given_up}.")
+        elif self._precision is None and _policies(model) == {"float32"}:
+            best = hardware.best_precision(model)
+            if best != "float32" and not auto_precision.reason_against(model, best):
+                notes.append(f'Pass precision="auto" to train in {best}, which is faster here.')
         if hardware.is_tensorflow_on_a_gpu() and keras_api.steps_are_compiled(model):
             notes.append(notices.XLA_ON_A_GPU)
         notices.announce(" ".join([_summary(model), *notes, *traces.notes(model)]))
-
-    def _set_precision(self, loan: precision.Loan, policy: str | None, notes: list[str]) -> bool:
-        model, automatic = loan.model, self._precision == "auto"
-        if policy and automatic and (reason := auto_precision.objection(model, policy)):
-            notes.append(f"The precision is left alone, since {reason}.")
-            policy = None
-        changed = policy is not None and loan.lend(policy, automatic)
-        if policy and policy not in precision.in_use(model):
-            notes.append(f"No layer is known to be safe in {policy}.")
-        if loan.withdrawn:
-            notes.append(f"The precision is left alone, since {loan.withdrawn}.")
-        unscaled = steps.lacks_scaling(model) and not loss_scaling.step_scales_loss(model)
-        if unscaled and "mixed_float16" in precision.in_use(model):
-            runtime.warn(
-                notes,
-                "There is no loss scaling, so small float16 gradients will vanish. Pass the loss "
-                "through self.optimizer.scale_loss() in train_step.",
-            )
-        return steps.update_scaling(model) or changed
 
 
 def _has_convolved(model: keras.Model) -> bool:
@@ -142,17 +130,31 @@ def _has_convolved(model: keras.Model) -> bool:
     return bool(ran) and any("Conv" in type(x).__name__ for x in keras_api.all_layers(model))
 
 
-def _needs_a_loan(model: keras.Model, policy: str | None) -> bool:
-    in_use = precision.in_use(model)
-    unscaled = "mixed_float16" in in_use and steps.lacks_scaling(model)
-    return unscaled or (policy is not None and in_use != {policy})
+def _own_policies(model: keras.Model) -> set[str]:
+    """Of the layers that compute in floats, unlike a tokenizer."""
+    layers = (x for x in keras_api.all_layers(model) if not isinstance(x, keras.layers.InputLayer))
+    return {layer.dtype_policy.name for layer in layers if "float" in layer.compute_dtype}
+
+
+def _policies(model: keras.Model) -> set[str]:
+    """Those that the model trains in."""
+    state = half_precision.state_of(model)
+    return {state.policy} if state and not state.given_up else _own_policies(model)
+
+
+def _check_variables(model: keras.Model, policy: str) -> None:
+    if not model.built or any(w.dtype != policy for w in model.trainable_weights):
+        raise ValueError(
+            f"A model can't move to {policy}, which would change its variables' dtype. "
+            f"Use a mixed policy, or call keras_fastnorm.setup({policy!r}) before building it."
+        )
 
 
 def _summary(model: keras.Model) -> str:
-    policies = precision.in_use(model)
+    policies, optimizer = _policies(model), optimizer_api.optimizer_of(model)
     parts = [" and ".join(sorted(policies - {"float32"})) or "float32"]
-    optimizer = stepping_optimizer(model)
-    if optimizer is not None and loss_scaling.is_scaled(optimizer):
+    is_ours = "mixed_float16" in policies - _own_policies(model)
+    if optimizer is not None and (is_ours or held_optimizers.is_scaled(optimizer)):
         parts[0] += " with loss scaling"
     counts: dict[str, collections.Counter[str]] = {name: collections.Counter() for name in _KINDS}
     for found in report.findings_of(model):
@@ -161,7 +163,7 @@ def _summary(model: keras.Model) -> str:
     for name, routes in counts.items():
         if +routes:
             parts.append(f"{name} " + ", ".join(f"{n} {route}" for route, n in (+routes).items()))
-    xla, held = keras_api.steps_are_compiled(model), loss_scaling.all_optimizers(model)
+    xla, held = keras_api.steps_are_compiled(model), held_optimizers.by_name(model)
     if held:
         taken = dict.fromkeys(str(report.optimizer_route(x, xla)) for x in held.values())
         parts.append(f"optimizer{'s' * (len(held) > 1)} {' and '.join(taken)}")

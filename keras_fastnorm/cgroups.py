@@ -21,9 +21,10 @@ def folders(controller: str) -> Iterator[tuple[Path, int]]:
             yield from ((root / part, version) for part in (group, *group.parents))
 
 
-def cores() -> int:
+def cores(by_affinity: bool = True) -> int:
     """How many threads can run at once, by the affinity and the CPU quota."""
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    is_bound = by_affinity and hasattr(os, "sched_getaffinity")
+    visible = len(os.sched_getaffinity(0)) if is_bound else os.cpu_count()
     found = [visible or 1]
     for folder, version in folders("cpu"):
         names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]

@@ -7,6 +7,7 @@ WORKSPACE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"
 
 _ours: dict[str, str] = {}
 _at_first_use: dict[str, object] = {}
+_asked_for: set[str] = set()  # the variables that a user set through us by name
 
 
 def exported(name: str) -> bool:
@@ -27,6 +28,17 @@ def assign(name: str, value: str | None) -> None:
 
 def persistent() -> bool:
     return os.environ.get(PERSISTENT, "").lower() in ("1", "true")
+
+
+def set_persistent(wanted: bool, by_name: bool) -> None:
+    assign(PERSISTENT, "1" if wanted else None)
+    (_asked_for.add if by_name else _asked_for.discard)(PERSISTENT)
+
+
+def persistent_by_default() -> bool:
+    """Whether TensorFlow has the mode on though no one asked for it."""
+    is_on = _at_first_use.get(PERSISTENT, persistent())
+    return bool(is_on) and PERSISTENT not in _asked_for and not exported(PERSISTENT)
 
 
 def workspace_mb() -> int | None:

@@ -46,9 +46,17 @@ def onednn_is_on() -> bool | None:
     return BACKEND.devices.onednn_is_on()
 
 
-def best_precision() -> str:
-    if gpus := gpu_capabilities():
-        tensor_cores = all(capability >= (7, 0) for capability in gpus)
-        return "mixed_float16" if tensor_cores else "float32"
+def is_on_a_gpu(model: keras.Model | None) -> bool:
+    """With no model, whether a new one would be."""
+    return has_gpu() and (model is None or BACKEND.devices.on_gpu(model))
+
+
+def best_precision(model: keras.Model | None = None) -> str:
+    """For the model's device."""
+    if is_on_a_gpu(model):
+        oldest = min(gpu_capabilities())
+        if oldest >= (8, 0):
+            return "mixed_bfloat16"
+        return "mixed_float16" if oldest >= (7, 0) else "float32"
     fast = BACKEND.devices.uses_cpu_bfloat16() and cpu_flags() & {"avx512_bf16", "amx_bf16"}
     return "mixed_bfloat16" if fast else "float32"

@@ -6,8 +6,13 @@ from typing import Any
 import keras
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.fusion import calls, roles, specs, turn
-from keras_fastnorm.ops import epilogue
+from keras_fastnorm.graph import entry_points, reading
+from keras_fastnorm.graph.types import Value
+from keras_fastnorm.ops import activate, batch_norm
+from keras_fastnorm.ops.add import Add
+from keras_fastnorm.ops.builder import Builder
+from keras_fastnorm.ops.cast import Cast
+from keras_fastnorm.ops.tensors import known
 from keras_fastnorm.patching import convert, undo_log
 
 _UNFUSED = "unfused"
@@ -45,7 +50,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         super().__init__(*args, **kwargs)
         self.activation = keras.activations.get(activation)
         stock = keras.layers.BatchNormalization
-        self._unseen_obstacle = convert.unseen_obstacle(self, stock, convert.trusted_depth())
+        self._unseen_reason = convert.unseen_reason(self, stock, convert.trusted_depth())
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
@@ -56,7 +61,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         residual = kwargs.get("residual")
         if residual is not None:
-            specs.check_residual(inputs, residual)
+            _check_residual(inputs, residual)
         outputs = super().__call__(inputs, *args, **kwargs)
         if residual is not None:
             # The mask that an Add would give. `compute_mask` never sees the residual's.
@@ -78,12 +83,17 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # With two tensor arguments, Keras passes each one's mask under that argument's name.
         # As with a norm and an Add, only the input's mask enters the statistics.
         mask = inputs_mask if mask is None else mask
-        if self._unseen_obstacle or undo_log.is_changed(self, _UNFUSED):
+        y = None
+        if not (self._unseen_reason or undo_log.is_changed(self, _UNFUSED)):
+            if residual is not None:
+                _check_residual(inputs, residual)
+                residual = keras.ops.convert_to_tensor(residual)
+            options = {"training": training, "mask": mask, "residual": residual}
+            y = entry_points.run_layer(self, inputs, options)
+        if y is None:
             y = super().call(inputs, training=training, mask=mask)
-            return self.activation(y if residual is None else y + residual)
-        role = _role(self)
-        y = calls.normalize(self, turn.Arguments(inputs, residual, training, mask), role.activation)
-        return self.activation(y) if role.obstacle else y
+            y = self.activation(y if residual is None else y + residual)
+        return y
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activation": keras.activations.serialize(self.activation)}
@@ -100,16 +110,38 @@ def unfuse(layer: keras.Layer) -> None:
         undo_log.note_change(layer, _UNFUSED, lambda: None)
 
 
-def _role(layer: FusedBatchNormalization) -> roles.Role:
-    """A block that is ready-made. With no activation of its own it may still grow."""
-    if layer._unseen_obstacle:
-        return roles.Role(roles.Kind.OTHER)
-    kernel = epilogue.from_function(layer.activation)
-    if kernel is None:
-        return roles.Role(
-            roles.Kind.NORM, obstacle="has an activation with no kernel, run after it"
+def _check_residual(inputs: Any, residual: Any) -> None:
+    if not hasattr(residual, "shape"):
+        raise TypeError(f"Expected `residual` to be a tensor. Received: {type(residual).__name__}")
+    expected, received = tuple(inputs.shape), tuple(residual.shape)
+    if _differ(expected, received):
+        raise ValueError(
+            f"Expected `residual` to have the shape of the input, {expected}. Received: {received}"
         )
-    return roles.Role(roles.Kind.NORM, None if kernel == epilogue.LINEAR else kernel)
 
 
-roles.READERS[FusedBatchNormalization] = _role
+def _differ(shape: Any, other: Any) -> bool:
+    pairs = zip(shape, other, strict=False)
+    return len(shape) != len(other) or any(
+        [a != b for a, b in pairs if a is not None and b is not None]
+    )
+
+
+def _read(
+    builder: Builder, layer: Any, x: Value, mask: Value | None = None, residual: Value | None = None
+) -> Value | str:
+    if layer._unseen_reason or undo_log.is_changed(layer, _UNFUSED):
+        return "it runs Keras' own code"
+    if residual is not None and _differ(known(x.shape), known(residual.shape)):
+        return "its residual has another shape"
+    y = batch_norm.read_norm(builder, layer, x, mask)
+    if isinstance(y, str):
+        return y
+    if residual is not None:
+        if residual.dtype != y.dtype:
+            (residual,) = builder.add(Cast(dtype=y.dtype), residual)
+        (y,) = builder.add(Add(strict=True), y, residual)
+    return activate.after(builder, layer.activation, y)
+
+
+reading.READERS[FusedBatchNormalization] = _read

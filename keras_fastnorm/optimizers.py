@@ -48,5 +48,5 @@ def route_of(optimizer: keras.Optimizer, context: Context | None = None) -> Rout
             " and ".join(names) or "stock",
             "; ".join(reasons) if routes else "it has not been built",
         )
-    last = None if context else undo_log.last_choice(optimizer)
-    return last.route if last else choose(Step(optimizer), context)[1]
+    last = None if context else undo_log.last(optimizer)
+    return last if isinstance(last, Route) else choose(Step(optimizer), context)[1]

@@ -23,7 +23,9 @@ class Settings:
 
 
 def setup(
-    precision: str | None = "auto", persistent: bool = True, conv_workspace_mb: int | None = None
+    precision: str | None = None,
+    persistent: bool | None = None,
+    conv_workspace_mb: int | None = None,
 ) -> Settings:
     """Sets the process up. Call it before building a model.
 
@@ -31,8 +33,9 @@ def setup(
         precision: The name of a Keras dtype policy, to make it the global one; None to leave
             that alone; or "auto" for the fastest on this hardware, unless a policy other than
             float32 is already in use.
-        persistent: Whether cuDNN's batch normalization runs in its persistent mode. Affects only
-            GPUs. An exported `TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT` wins.
+        persistent: Whether cuDNN's batch normalization runs in its persistent mode. None
+            turns it on, except in float32, where it can overflow. Affects only TensorFlow on a
+            GPU. An exported `TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT` wins.
         conv_workspace_mb: The most scratch memory for one cuDNN convolution, or None to leave
             it. Affects only GPUs. An exported `TF_CUDNN_WORKSPACE_LIMIT_IN_MB` wins.
 
@@ -40,11 +43,12 @@ def setup(
         A record of `precision`, `persistent`, `conv_workspace_mb` and `notes`.
     """
     check_arguments(precision, persistent, conv_workspace_mb)
-    notes = configure_cudnn(persistent, conv_workspace_mb)
+    notes: list[str] = []
     policy = choose_precision(precision, {keras.config.dtype_policy().name}, notes)
     if policy is not None:
         keras.config.set_dtype_policy(policy)
     name = keras.config.dtype_policy().name
+    notes += configure_cudnn(persistent, conv_workspace_mb, may_overflow=name == "float32")
     return Settings(name, cudnn.persistent(), cudnn.workspace_mb(), tuple(notes))
 
 
@@ -54,7 +58,8 @@ def check_arguments(precision: object, persistent: object, conv_workspace_mb: ob
             f"Expected `precision` to be 'auto', None, or one of {', '.join(_POLICIES)}. "
             f"Received: precision={precision!r}"
         )
-    check_flag("persistent", persistent)
+    if persistent is not None:
+        check_flag("persistent", persistent)
     whole = isinstance(conv_workspace_mb, numbers.Integral) and not isinstance(
         conv_workspace_mb, bool
     )
@@ -71,13 +76,20 @@ def check_flag(name: str, value: object) -> None:
         raise ValueError(f"Expected `{name}` to be True or False. Received: {name}={value!r}")
 
 
-def configure_cudnn(persistent: bool, conv_workspace_mb: int | None) -> list[str]:
-    """Sets cuDNN's variables, and returns notes on what didn't go as asked."""
+def configure_cudnn(
+    asked: bool | None, conv_workspace_mb: int | None, may_overflow: bool
+) -> list[str]:
+    """Sets cuDNN's variables, and returns notes on what didn't go as asked.
+
+    `may_overflow` tells that cuDNN would get float32, which TensorFlow sends with channels first.
+    """
     notes: list[str] = []
-    cudnn.assign(cudnn.PERSISTENT, "1" if persistent else None)
+    is_risky = asked is None and may_overflow and hardware.is_tensorflow_on_a_gpu()
+    persistent = not is_risky if asked is None else asked
+    cudnn.set_persistent(persistent, by_name=asked is not None)
     if cudnn.persistent() != persistent:
-        notes.append(f"The exported {cudnn.PERSISTENT} wins over persistent={persistent}.")
-    elif cudnn.changed_too_late(cudnn.PERSISTENT):
+        notes.append(f"The exported {cudnn.PERSISTENT} wins over persistent={asked}.")
+    elif cudnn.changed_too_late(cudnn.PERSISTENT) and not is_risky:
         warn(
             notes,
             "The persistent mode can't change now: TensorFlow read it at its first fused norm. "
@@ -98,14 +110,16 @@ def configure_cudnn(persistent: bool, conv_workspace_mb: int | None) -> list[str
     return notes
 
 
-def choose_precision(precision: str | None, in_use: set[str], notes: list[str]) -> str | None:
+def choose_precision(
+    precision: str | None, in_use: set[str], notes: list[str], model: keras.Model | None = None
+) -> str | None:
     """The policy to switch to, or None to change nothing."""
     if precision == "auto":
         if others := sorted(in_use - {"float32"}):
             notes.append(f"The precision is left alone, since {others[0]} is already in use.")
             return None
-        return hardware.best_precision()
-    if precision in ("float16", "mixed_float16") and not hardware.gpu_capabilities():
+        return hardware.best_precision(model)
+    if precision in ("float16", "mixed_float16") and not hardware.is_on_a_gpu(model):
         warn(
             notes,
             f"{precision} works on a CPU, but is much slower there than float32. "

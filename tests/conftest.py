@@ -20,7 +20,7 @@ import keras
 import pytest
 
 from keras_fastnorm import cudnn, hardware
-from keras_fastnorm.native import convolutions
+from keras_fastnorm.native import kernels as native
 from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
@@ -68,6 +68,7 @@ def clean_process(monkeypatch):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
     monkeypatch.setattr(cudnn, "_ours", {})
+    monkeypatch.setattr(cudnn, "_asked_for", set())
     monkeypatch.setattr(cudnn, "_at_first_use", {})
     monkeypatch.setattr(hardware, "cpu_flags", set)  # so that "auto" is float32 on every CPU
     keras.utils.set_random_seed(0)
@@ -78,7 +79,7 @@ def clean_process(monkeypatch):
 @pytest.fixture
 def native_for_any_shape(monkeypatch):
     """Also on a CPU, or for a shape, where the framework's convolution would be chosen."""
-    monkeypatch.setattr(convolutions, "dense_obstacle", lambda *_: "")
+    monkeypatch.setattr(native, "slower_product", lambda *_: "")
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def triton_route(monkeypatch):
     pytest.importorskip("triton")
     from triton_support import guarded
 
-    from keras_fastnorm.backends.torch import launch, trials
+    from keras_fastnorm.backends.torch.triton import launch, trials
 
     monkeypatch.setenv(kernels.VARIABLE, "triton")
     monkeypatch.setattr(launch, "launch", guarded(launch.launch))

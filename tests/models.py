@@ -95,7 +95,7 @@ def subclassed():
     return model
 
 
-# What each norm is fused with, where that is known from a graph.
+# What each norm is fused with.
 KINDS = {
     residual: {"stem": ("relu",), "shortcut": (), "last": ("add", "relu6")},
     with_ops: {"a": ("add", "relu"), "b": ("add", "silu")},
@@ -103,7 +103,7 @@ KINDS = {
     nested: {"inner": ("relu",), "outer": ("add", "relu")},
     shared: {"shared": ("add", "relu")},
     several_outputs: {"early": (), "late": ("add",)},
-    subclassed: {"first": (), "block": (), "last": ()},
+    subclassed: {"first": ("relu",), "block": ("add", "hard_silu"), "last": ("add", "relu")},
 }
 
 

@@ -8,7 +8,7 @@ from keras import optimizers as stock
 from support import BACKEND, assert_close, normal, optimizer_route, to_numpy
 
 from keras_fastnorm import FusedOptimizer
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 
 _ = functools.partial
 WITH_KERNEL = {
@@ -122,5 +122,5 @@ class Twins:
         results = [([to_numpy(v) for v in vs], state_of(o)) for o, vs in self.sides]
         assert_close(*results, tolerance)
         # Only our own code notes a choice, so this shows that the steps went through it.
-        choice = undo_log.last_choice(getattr(self.fused, "inner_optimizer", self.fused))
+        choice = choices.last(getattr(self.fused, "inner_optimizer", self.fused))
         assert choice.route.name == optimizer_route(route)

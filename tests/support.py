@@ -11,7 +11,7 @@ import numpy as np
 from keras import layers, ops
 
 from keras_fastnorm import FusedBatchNormalization
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 
 BACKEND = keras.backend.backend()
 BEST_ROUTE = "native"
@@ -48,7 +48,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def route_of(layer):
-    return undo_log.last_choice(layer).route.name
+    return choices.last(layer).route.name
 
 
 class Pass(NamedTuple):

@@ -1,16 +1,16 @@
 """What a backend provides. The defaults need nothing but `keras.ops`."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.ops import norm_reference, update
-from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.norm import Backlog, NormKernel
-from keras_fastnorm.ops.producer import ProducerKernel
+from keras_fastnorm.ops import portable, update
+from keras_fastnorm.ops.base import Pullback
+from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.tensors import Shape, known
 from keras_fastnorm.ops.update import UpdateKernel
 
 NO_OTHER = f"the {keras.backend.backend()} backend"
@@ -80,27 +80,34 @@ class Profiler:
         return []
 
 
-class Eager(NamedTuple):
-    """What keeps a step's Python short, on a backend that runs it in every step."""
+class Snapshots:
+    """Passes over all of a model's variables, in few calls."""
 
-    # All that the choice of a kernel depends on, but for the layer and its tensors. None if that
-    # is not known.
-    situation: Callable[[], Hashable]
-    signature: Callable[[Any], Hashable]  # the same, of a tensor or None
-    backlog: Callable[[], Backlog]
-    clear_gradients: Callable[[Any], None]  # of a model
+    def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def parts(self, variable: keras.Variable) -> Sequence[Any]:
+        """The variables that hold its value on each device."""
+        return [variable]
+
+    def copy(self, tensors: Sequence[Any]) -> list[Any]:
+        return [keras.ops.copy(x) for x in tensors]
+
+    def finite(self, tensors: Sequence[Any]) -> Any:
+        """A vector that tells it of each tensor."""
+        return keras.ops.stack([keras.ops.all(keras.ops.isfinite(x)) for x in tensors])
 
 
 @dataclass(frozen=True)
 class Backend:
-    # The tables for `select`. Those of norms and updates end on a kernel that takes everything.
-    norms: tuple[NormKernel, ...] = (
-        NormKernel("portable", norm_reference.forward, plain=True, note=NO_OTHER),
+    # For each op, its kernels with the best first. An op with none runs Keras' own code.
+    kernels: Mapping[type, tuple[Kernel, ...]] = field(
+        default_factory=lambda: portable.table(note=NO_OTHER)
     )
-    producers: Mapping[type, tuple[ProducerKernel, ...]] = field(default_factory=dict)  # by spec
     updates: tuple[UpdateKernel, ...] = (
         UpdateKernel("portable", update.reference, plain=True, note=NO_OTHER),
     )
+    pullback: Pullback = lambda function, sources, dy: [dy * 0]  # by default there are no gradients
     # (gradients, Keras' own check). A backend that has this may also take whole steps.
     all_finite: Callable[..., Any] | None = None
     # Why the native kernels didn't load. None if it has no binding of them.
@@ -108,24 +115,37 @@ class Backend:
     facts: Callable[[], dict[str, str]] = dict  # for `doctor`
 
     # For work on some tensors and variables, called for training or not.
-    context: Callable[[Sequence[Any], bool], Context] = lambda operands, training: Context()
-    # Whether a tensor is part of the graph being traced, which prunes what goes unused.
-    is_traced: Callable[[Any], bool] = lambda tensor: False
-    # Whether ops whose results go unused are likely to be left out.
-    prunes: Callable[[], bool] = lambda: False
-    # Whether a tape records any of some tensors. Set only where tapes watch frozen weights too.
-    is_taped: Callable[[Sequence[Any]], bool] | None = None
+    context: Callable[[Sequence[Any], bool], Context] = lambda inputs, training: Context()
+    # For each of them, whether a gradient is likely to be taken through it.
+    learning: Callable[[Sequence[Any]], tuple[bool, ...]] = lambda inputs: (False,) * len(inputs)
+    # With None for a size that is unknown while tracing. None for an unknown rank.
+    shape_of: Callable[[Any], Shape | None] = lambda x: known(tuple(x.shape))
+    # Something whose `shape` and `dtype` are as such a tensor's, if that can be made.
+    stand_in: Callable[[Shape, str], Any] = lambda shape, dtype: None
+    # What is being traced, where a function of a user's may keep a trace of its own.
+    trace: Callable[[], Any] = lambda: None
+    # Whether anyone will read the names of the scopes that ops are made in.
+    names_ops: Callable[[], bool] = lambda: False
     # Whether a compiler is reading our Python code, which must then keep no state.
     is_compiling: Callable[[], bool] = lambda: False
+    # Whether it may be reading the next function that is called, if not this one.
+    reads_python: Callable[[], bool] = lambda: False
     # Marks a function that such a compiler must run instead of reading it.
     constant: Callable[[Any], Any] = lambda function: function
-    # Whether the framework runs a user's code around a layer's call, or around every layer's.
+    # A user's function, as the framework would have treated it without our patch in between.
+    as_users_code: Callable[[Any], Any] = lambda function: function
+    # Whether the framework runs a user's code around a layer's call.
     is_hooked: Callable[[Any], bool] = lambda layer: False
-    are_all_hooked: Callable[[], bool] = lambda: False
+    # Why every layer must be called now. It reads on from a layer's name.
+    watcher_of_all: Callable[[], str] = str
     # Keeps an eager call from holding on to tensors for a backward pass.
     no_gradients: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # A quicker `zero_grad` of a model, on a backend that runs Python in every step.
+    clear_gradients: Callable[[Any], None] | None = None
     compiler: str = "XLA"  # what `jit_compile` turns on
     keeps_traces: bool = False  # whether a traced step ignores later changes to `trainable`
-    eager: Eager | None = None
+    changes_in_place: bool = False  # whether `x += y` changes x for all who hold it
+
     devices: Devices = field(default_factory=Devices)
     profiler: Profiler = field(default_factory=Profiler)
+    snapshots: Snapshots = field(default_factory=Snapshots)

@@ -1,28 +1,61 @@
 """Private names of Keras' Functional graphs and ops, checked on 3.12 to 3.16."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import keras
 from keras.src.activations import activations
-from keras.src.backend.common import global_state
 from keras.src.models import functional
 from keras.src.ops import nn, numpy
+
+from keras_fastnorm.compat import keras_api
 
 # Runs a graph: (inputs, operation_fn, call_fn).
 RUN = "_run_through_graph"
 
-# What `a + b`, `keras.activations.relu(a)` and the like put in a graph.
-AddOp = numpy.Add
-GeneralReluOp = activations.ReLU
-LeakyReluOp = nn.LeakyRelu
-GeluOp = nn.Gelu
-ACTIVATION_OPS = {
-    nn.Relu: keras.activations.relu,
-    nn.Relu6: keras.activations.relu6,
-    nn.Silu: keras.activations.silu,
-    nn.HardSilu: keras.activations.hard_silu,
-}
+_OP_MODULES = (
+    "keras.src.ops.nn",
+    "keras.src.ops.numpy",
+    "keras.src.ops.core",
+    "keras.src.ops.math",
+)
+_ACTIVATIONS = "keras.src.activations.activations"
+
+
+def operation(name: str) -> type:
+    """The class of what `a + b`, `keras.activations.relu(a)` and the like put in a graph."""
+    module = activations if name == "ReLU" else nn if hasattr(nn, name) else numpy
+    found: type = getattr(module, name)
+    return found
+
+
+def is_function_or_operation(callee: Any) -> bool:
+    """Whether it is one of Keras' own ops or activations."""
+    if isinstance(callee, keras.Operation):
+        return type(callee).__module__ in (*_OP_MODULES, _ACTIVATIONS)
+    return getattr(callee, "__globals__", {}).get("__name__") in (*_OP_MODULES, _ACTIVATIONS)
+
+
+def is_elementwise(activation: Any) -> bool:
+    """Whether it is known to do nothing but give a tensor of its input's shape and dtype."""
+    function = activation.func if isinstance(activation, functools.partial) else activation
+    is_own = getattr(function, "__globals__", {}).get("__name__") == _ACTIVATIONS
+    return (is_own and function is not keras.activations.glu) or function is keras.ops.gelu
+
+
+def symbolic_call(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any], Any] | None:
+    """The one op that a call on `KerasTensor`s stands for, that op's tensors, and the result."""
+    try:
+        if isinstance(function, keras.Operation):  # calling it would add a node to it
+            tensors = [x for x in keras.tree.flatten([args, kwargs]) if hasattr(x, "sparse")]
+            return function, tensors, function.compute_output_spec(*args, **kwargs)
+        result = function(*args, **kwargs)
+        node = last_node(keras.tree.flatten(result)[0]._keras_history.operation)
+    except Exception:  # the real call will tell the user
+        return None
+    is_one = all(x._keras_history.operation is None for x in node.input_tensors)
+    return (node.operation, node.input_tensors, result) if is_one else None
 
 
 def inner_graph(model: keras.Layer) -> keras.Function | None:
@@ -48,8 +81,15 @@ def nodes_of(graph: keras.Function) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
-def operation_of(graph: keras.Function, node: Any) -> Any:
-    return graph._get_operation_for_node(node)
+def copied_operations(graph: keras.Function) -> dict[int, Any] | None:
+    """Under NNX, the copies that a copy of a graph runs, by the ids of its nodes' operations."""
+    return vars(graph).get("_nnx_op_mapping")
+
+
+def stand_in(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    """With some size for each that is unknown."""
+    sizes = [size or (64 if axis else 2) for axis, size in enumerate(tensor.shape)]
+    return keras.KerasTensor(sizes, tensor.dtype, tensor.sparse, tensor.ragged)
 
 
 def operands(node: Any) -> list[Any]:
@@ -59,37 +99,84 @@ def operands(node: Any) -> list[Any]:
     return [x for x in keras.tree.flatten([node.arguments.args, named]) if x is not None]
 
 
-def is_given_mask(node: Any) -> bool:
-    masks = [value for name, value in node.arguments.kwargs.items() if name.endswith("mask")]
-    return any(mask is not None for mask in keras.tree.flatten(masks))
-
-
-def is_given_training(node: Any) -> bool:
-    """If so, Keras passes that value on to the calls that follow this one."""
-    return "training" in node.arguments.kwargs
-
-
 class _Recipient:
     """Stands in for a layer, and gives back the keyword arguments that it would get."""
 
-    _call_context_args = frozenset({"training"})
+    def __init__(self) -> None:
+        self._call_context_args = self
+
+    def __contains__(self, name: str) -> bool:
+        return True
 
     def __call__(self, **kwargs: Any) -> dict[str, Any]:
         return kwargs
 
 
-def training_for(node: Any, operation_fn: Callable[[Any], Any]) -> Any:
-    """The `training` of a call in a running graph, with the effect that it has on later calls."""
-    own = {"training": node.arguments.kwargs["training"]} if is_given_training(node) else {}
-    given = operation_fn(_Recipient())(**own)  # in 3.12, the model's own value wins here
-    context = global_state.get_global_attribute("current_call_ctx")
-    if context is not None and given:
-        context.set_value("training", given["training"])
-    return given.get("training", getattr(context, "training", None))
+def passed_by(operation_fn: Callable[[Any], Any]) -> dict[str, Any]:
+    """The keyword arguments that a running graph gives each layer that takes them."""
+    passed: dict[str, Any] = operation_fn(_Recipient())()
+    return passed
 
 
-def pack_outputs(graph: keras.Function, flat: list[Any]) -> Any:
-    return keras.tree.pack_sequence_as(graph._outputs_struct, flat)
+def passed_down(training: Any) -> dict[str, Any]:
+    """The same for a graph that is called with `training`."""
+    return {"training": training} if keras_api.PASSES_TRAINING and training is not None else {}
+
+
+def with_passed(callee: Any, kwargs: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
+    taken = getattr(callee, "_call_context_args", ())
+    return {**kwargs, **{name: value for name, value in passed.items() if name in taken}}
+
+
+def was_called_first(layer: keras.Layer, context: Any) -> bool:
+    """Whether no other layer's call is around this one's."""
+    first = layer if context is None else context.entry_layer
+    return first is layer or inner_graph(first) is layer
+
+
+def needs_only_its_call(layer: Any, arguments: Any, tensor: Any, types: list[Any]) -> bool:
+    """Whether `Layer.__call__` would cast nothing, raise nothing and make no mask.
+
+    `arguments` have `tensor` in place of each tensor, whose shapes and dtypes are the `types`.
+    """
+    (args, kwargs), graph = arguments, graph_of(layer)
+    positional, floats = keras.tree.flatten(args), [t for _, t in types if "float" in t]
+    if not args or any([x is not tensor and x is not None for x in positional]):
+        return False
+    if len(layer._call_context_args) > 1 or any([t != layer.input_dtype for t in floats]):
+        return False
+    if not getattr(layer.compute_mask, "_is_default", False) and layer.supports_masking:
+        return False
+    if any([name.endswith("mask") and x is not None for name, x in kwargs.items()]):
+        return False
+    if graph is not None:
+        return (
+            len(args) == 1 and kwargs.keys() <= {"training", "mask"} and _fit(graph, *args, types)
+        )
+    if args[0] is tensor:
+        return keras_api.accepts(layer, *types[0])
+    # With a list, a `call` that takes masks would get a list of Nones.
+    masked = any([name.endswith("mask") for name in layer._call_signature.parameters])
+    return not masked and not layer.input_spec
+
+
+def _fit(graph: keras.Function, given: Any, types: list[Any]) -> bool:
+    expected = graph._inputs_struct
+    is_flat = type(given) is list and isinstance(expected, list) and len(given) == len(expected)
+    alone = not isinstance(given, list | tuple | dict) and not isinstance(expected, dict)
+    if not (is_flat or alone) or len(types) != len(graph.inputs):
+        return False
+    for x, (shape, dtype) in zip(graph.inputs, types, strict=True):
+        differ = [n != m for n, m in zip(x.shape, shape, strict=False) if None not in (n, m)]
+        if x.dtype != dtype or x.sparse or x.ragged or len(x.shape) != len(shape) or any(differ):
+            return False
+    return True
+
+
+def pack_outputs(graph: keras.Function, flat: list[Any], unpack: bool = False) -> Any:
+    """With `unpack`, as a model gives them."""
+    outputs = keras.tree.pack_sequence_as(graph._outputs_struct, flat)
+    return functional.unpack_singleton(outputs) if unpack else outputs
 
 
 def input_structure(graph: keras.Function) -> Any:
@@ -113,10 +200,15 @@ def replay(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) ->
     return graph._run_through_graph(inputs, operation_fn=replace)
 
 
-def only_moves_data(operation: Any) -> bool:
-    """Whether it is one of Keras' own layers that pool, reshape or merge."""
-    families = (f"keras.src.layers.{name}." for name in ("pooling", "reshaping", "merging"))
-    return bool(type(operation).__module__.startswith(tuple(families)))
+def only_moves_data(cls: type) -> bool:
+    """Whether it is one of Keras' own layers that pool, reshape or concatenate."""
+    families = ("keras.src.layers.pooling.", "keras.src.layers.reshaping.")
+    return cls.__module__.startswith(families) or cls is keras.layers.Concatenate
+
+
+def merges(cls: type) -> bool:
+    """Whether it is one of Keras' own layers that take a list."""
+    return cls.__module__.startswith("keras.src.layers.merging.")
 
 
 def last_node(layer: keras.Layer) -> Any:
@@ -132,6 +224,4 @@ def observer(layer: keras.Layer) -> str:
         return "is rematerialized"
     if layer.quantization_mode is not None or vars(layer).get("_calibration_capture"):
         return "is quantized or being calibrated"
-    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
-        return "may have a layout for its output"
     return ""

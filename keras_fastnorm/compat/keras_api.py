@@ -9,6 +9,8 @@ import keras
 from keras.src import backend
 from keras.src.backend import common
 from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
+from keras.src.layers.layer import CallContext
+from packaging.version import Version
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,10 +22,12 @@ BUILD_IF_NEEDED = "_maybe_build"
 # Gives the context that a layer's call runs in.
 NAME_SCOPE = "_open_name_scope"
 
-# Runs before a layer is quantized: (mode, compute_dtype).
-BEFORE_QUANTIZING = "_check_quantize_args"
 
+# Before 3.16 a graph gives its own `training` to each layer, and a default of a `call`'s spreads.
+PASSES_TRAINING = Version(keras.__version__).release < (3, 16)
+_Autocast = common.AutocastScope
 _CALL = "current_call_ctx"
+_READS = keras.backend.backend() == "tensorflow"
 _CORE: Any = inspect.getmodule(backend.device_scope)  # its path differs between releases
 
 # What the `call` of a stock layer that we run leaves to other methods.
@@ -59,36 +63,102 @@ def is_stock(function: object) -> bool:
     return module.startswith(("keras.", "keras_fastnorm."))
 
 
+def call_context() -> Any:
+    """What holds `training` for the layers being called on this thread, or None."""
+    return global_state.get_global_attribute(_CALL)
+
+
 @contextlib.contextmanager
-def entered(layer: keras.Layer, x: Any) -> Iterator[Any]:
-    """What `Layer.__call__` does around `call` for one input with no mask. Yields that input."""
-    layer._get_call_context()
+def new_call_context(layer: keras.Layer, training: bool) -> Iterator[None]:
+    """As if the layer were being called, but that would clear its losses."""
+    before, context = call_context(), CallContext(layer)
+    context.training = training
+    global_state.set_global_attribute(_CALL, context)
     try:
-        x = layer.dtype_policy.convert_input(x, layer.autocast, layer.input_dtype)
-        layer._assert_input_compatibility(x)
-        with layer._open_name_scope():
-            if common.get_autocast_scope() is None and layer.compute_dtype == layer.variable_dtype:
-                yield x
-            else:
-                with common.AutocastScope(layer.compute_dtype if layer.autocast else None):
-                    yield x
+        yield
+    finally:
+        global_state.set_global_attribute(_CALL, before)
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    return bool(layer._call_has_training_arg)
+
+
+def training_for(layer: keras.Layer, kwargs: dict[str, Any], context: Any) -> Any:
+    """The `training` of a layer's call, with the effect that it has on later calls."""
+    if "training" in kwargs:
+        training = kwargs["training"]
+    elif (training := getattr(context, "training", None)) is not None or not PASSES_TRAINING:
+        return training
+    elif layer._call_has_training_arg:
+        training = layer._call_signature.parameters["training"].default
+        training = None if training is inspect.Parameter.empty else training
+    if context is not None:
+        context.training = training
+    return training
+
+
+def with_training(layer: keras.Layer, kwargs: dict[str, Any], training: Any) -> dict[str, Any]:
+    """As the layer's `call` gets them."""
+    if not layer._call_has_training_arg:
+        return {name: value for name, value in kwargs.items() if name != "training"}
+    return kwargs if training is None else {**kwargs, "training": training}
+
+
+@contextlib.contextmanager
+def inside_call(layer: keras.Layer) -> Iterator[Any]:
+    """The scopes that `Layer.__call__` opens around `call`. Yields the call context."""
+    context = layer._get_call_context()
+    try:
+        with layer._open_name_scope(), autocast_scope(layer):
+            yield context
     finally:
         layer._maybe_reset_call_context()
 
 
-def in_a_call() -> bool:
-    """Whether this thread is inside some layer's `__call__`."""
-    return global_state.get_global_attribute(_CALL) is not None
+def name_scope(callee: Any) -> Any:
+    is_open = not isinstance(callee, keras.Layer) or _innermost_layer() is callee
+    return contextlib.nullcontext() if is_open else callee._open_name_scope()
 
 
-@contextlib.contextmanager
-def outside_any_call() -> Iterator[None]:
-    context = global_state.get_global_attribute(_CALL)
-    global_state.set_global_attribute(_CALL, None)
+def _innermost_layer() -> Any:
+    scopes = global_state.get_global_attribute("name_scope_stack")
+    return scopes[-1].caller if scopes else None
+
+
+def autocast_scope(layer: keras.Layer) -> Any:
+    """In which a layer's variables give their values in its compute dtype."""
+    dtype = layer.compute_dtype
+    if common.get_autocast_scope() is None:
+        return contextlib.nullcontext() if dtype == layer.variable_dtype else _Autocast(dtype)
+    return _Autocast(dtype if layer.autocast and "float" in dtype else None)
+
+
+def autocast_tensor(variable: keras.Variable) -> Any:
+    """What an op would read of a variable now."""
+    return tensors_of([variable.value])[0]
+
+
+def accepts(layer: keras.Layer, shape: Any, dtype: str) -> bool:
+    """Whether an input meets the layer's `input_spec`."""
+    if not layer.input_spec:
+        return True
     try:
-        yield
-    finally:
-        global_state.set_global_attribute(_CALL, context)
+        layer._assert_input_compatibility(keras.KerasTensor(shape, dtype))
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
+def has_weights(layer: keras.Layer, at_any_depth: bool = False) -> bool:
+    own = bool(layer._trainable_variables or layer._non_trainable_variables)
+    return own or (at_any_depth and any([has_weights(x, True) for x in layer._layers]))
+
+
+def derives_from_a_base(cls: type) -> bool:
+    """Whether the nearest of Keras' classes above it has no `call` that computes anything."""
+    nearest = next(base for base in cls.__mro__ if base.__module__.startswith("keras."))
+    return nearest.__name__ in ("Layer", "Model", "Functional", "Sequential")
 
 
 def came_from_config(layer: keras.Layer) -> bool:
@@ -114,6 +184,12 @@ def values_of(items: Sequence[Any]) -> list[Any]:
     return [x._value if type(x) is cls or isinstance(x, cls) else x for x in items]
 
 
+def tensors_of(items: Sequence[Any]) -> list[Any]:
+    """As `values_of`, but on TensorFlow a variable is read: Keras would hand it on as it is."""
+    values = values_of(items)
+    return [x.value() if hasattr(x, "read_value") else x for x in values] if _READS else values
+
+
 def default_device() -> Any:
     """Where Keras puts a tensor, on the PyTorch backend."""
     return _CORE.get_device()
@@ -129,9 +205,22 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def norm_rank(layer: keras.layers.BatchNormalization, x: Any) -> int:
-    """The rank of the input that a norm was built for, or else that of x."""
-    return len(layer._reduction_axes) + 1 if layer.built else len(x.shape)
+def norm_rank(layer: keras.layers.BatchNormalization) -> int:
+    """The rank of the input that a norm was built for."""
+    return len(layer._reduction_axes) + 1
+
+
+def as_norm_input(layer: keras.layers.BatchNormalization, x: Any, mask: Any) -> Any:
+    """As a tensor of a known rank."""
+    x = keras.ops.convert_to_tensor(x)
+    if getattr(x.shape, "rank", 0) is None:
+        x.set_shape([None] * norm_rank(layer))
+    if mask is not None and len(mask.shape) != len(x.shape) - 1:
+        raise ValueError(
+            "Expected the mask to have one dimension less than the inputs. "
+            f"Received: mask.shape={mask.shape}, inputs.shape={x.shape}"
+        )
+    return x
 
 
 def unknown_option(layer: keras.Layer, cls: type) -> str:
@@ -148,11 +237,6 @@ def unknown_option(layer: keras.Layer, cls: type) -> str:
 def stored_kernel(layer: keras.Layer) -> keras.Variable:
     """A convolution's variable. Its `kernel` may be computed from several."""
     return vars(layer).get("_kernel", vars(layer).get("kernel"))
-
-
-def first_weight(layer: keras.Layer) -> list[keras.Variable]:
-    """In a list that is empty if it has none of its own."""
-    return [*layer._trainable_variables[:1], *layer._non_trainable_variables[:1]][:1]
 
 
 def built_shape(layer: keras.Layer) -> Any:
@@ -192,6 +276,25 @@ def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
 def set_own_trainable(layer: keras.Layer, value: bool) -> None:
     """The public setter would change every layer inside it too."""
     layer._trainable = value
+
+
+def trainable_as_now(model: keras.Layer) -> Callable[[], Any]:
+    """Gives a context in which each layer and weight is as trainable as it is now."""
+    owners = [*all_layers(model), *model.weights]
+    flags = [each._trainable for each in owners]
+
+    @contextlib.contextmanager
+    def as_then() -> Iterator[None]:
+        changed = [x for x, flag in zip(owners, flags, strict=True) if x._trainable != flag]
+        for each in changed:
+            each._trainable = not each._trainable
+        try:
+            yield
+        finally:
+            for each in changed:
+                each._trainable = not each._trainable
+
+    return as_then
 
 
 def children(layer: keras.Layer) -> list[keras.Layer]:

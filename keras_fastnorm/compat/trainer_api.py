@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.trainers import data_adapters
+
+from keras_fastnorm.compat import keras_api
 
 _GLOBAL_SEEDS = "global_seed_generator"
 
@@ -111,66 +113,11 @@ def spans_workers(strategy: Any) -> bool:
     return bool(strategy.extended._in_multi_worker_mode())
 
 
-# JAX's steps take the variables' values first, and return them after their own result.
-_PASSES_STATE = keras.backend.backend() == "jax"
-_OPTIMIZER = 2  # its place in a training step's state
-
-State = Sequence[Any]  # what a step takes before its batches
-
-
-def hold(model: keras.Model, batches: Any) -> list[Any]:
-    """Draws what one call of a step would, so that it can be looked at and run twice."""
-    if isinstance(batches, list):
-        return batches
-    held = list(itertools.islice(batches, 1 if _PASSES_STATE else model.steps_per_execution))
-    if not held:
-        raise StopIteration
-    return held
-
-
-def holding_is_free(model: keras.Model) -> bool:
-    """TensorFlow runs several steps in one graph only from its own iterator."""
-    return keras.backend.backend() != "tensorflow" or model.steps_per_execution == 1
-
-
-def local_part(model: keras.Model, batches: Any) -> Any:
+def strategy_scope(model: keras.Model) -> Any:
     strategy = getattr(model, "distribute_strategy", None)
-    return batches if strategy is None else strategy.experimental_local_results(batches)[0]
+    return contextlib.nullcontext() if strategy is None else strategy.scope()
 
 
-def run_step(
-    step: Callable[..., Any], state: State, batches: Any, extra: Sequence[keras.Variable]
-) -> tuple[Any, State]:
-    """`extra` are variables of the optimizer that come before those which the trainer knows."""
-    if not _PASSES_STATE:
-        return step(batches), ()
-    parts = list(state[0])
-    if extra:
-        parts[_OPTIMIZER] = [*(variable.value for variable in extra), *parts[_OPTIMIZER]]
-    result, parts = step(tuple(parts), iter(batches) if isinstance(batches, list) else batches)
-    if extra:
-        parts = list(parts)
-        for variable, value in zip(extra, parts[_OPTIMIZER], strict=False):
-            variable.assign(value)
-        parts[_OPTIMIZER] = parts[_OPTIMIZER][len(extra) :]
-    return result, (tuple(parts),)
-
-
-def optimizer_value(model: keras.Model, state: State, variable: keras.Variable) -> Any:
-    values = zip(model.optimizer.variables, state[0][_OPTIMIZER], strict=True) if state else ()
-    return next((value for own, value in values if own is variable), variable)
-
-
-def edited(model: keras.Model, state: State, edit: Callable[[], None]) -> State:
-    """Lets `edit` read and assign the model's variables in mid-epoch."""
-    if not state:
-        edit()
-        return state
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    # `predict` passes those two, `evaluate` the metrics as well, and `fit` all four.
-    groups += [model.optimizer.variables] if len(state[0]) == 4 else []
-    groups += [model.metrics_variables] if len(state[0]) > 2 else []
-    for variable, value in zip(itertools.chain(*groups), itertools.chain(*state[0]), strict=True):
-        variable.assign(value)
-    edit()
-    return (tuple([variable.value for variable in group] for group in groups),)
+def has_stock_step(model: keras.Model) -> bool:
+    step = model.train_step
+    return keras_api.is_stock(getattr(step, "__func__", step))

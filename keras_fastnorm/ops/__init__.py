@@ -1,1 +1,4 @@
-"""The computations: a spec and a plain reference for each, and the choice of a kernel."""
+"""One file for each op: how it is read from a layer, its attributes, shapes, formula and gradient.
+
+No framework is imported here.
+"""

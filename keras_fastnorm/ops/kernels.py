@@ -1,7 +1,7 @@
 """What a kernel says of itself, and the one place that chooses among kernels."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ _BACKENDS = {"native": "TensorFlow, JAX or PyTorch", "triton": "PyTorch"}
 
 
 class Withdrawn(RuntimeError):
-    """A kernel failed before it changed anything, and has an obstacle from now on."""
+    """A kernel failed before it changed anything, and is unsupported from now on."""
 
 
 class Route(NamedTuple):
@@ -26,23 +26,32 @@ class Route(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What the framework is doing around a call."""
+    """What the framework is doing around a call. It is part of a program's cache key."""
 
     compiled: str = ""  # why a compiler or a converter will see what is emitted
-    may_be_saved: str = ""  # why a file might come to hold it
+    observed: str = ""  # why a file, a tracer or a user's override will, which know only plain ops
     on_cpu: bool = True
     differentiated: bool = True
+    prunes: bool = False  # whether ops whose results go unused are left out
+    recomputes: bool = False  # whether a tensor that no backward pass saves is really freed
+    device: str = "cpu"
+    unusual: str = ""  # why our own kernels can't take these tensors
+    state: Hashable = None  # all else that the backend's kernels look at
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to run an op. `forward` takes the op's spec, and brings its own gradient."""
+    """One way to run an op, with its gradient.
+
+    For a graph, `forward` takes an op and its inputs, and the two questions are asked of a node.
+    For an optimizer, all three take a `Step`.
+    """
 
     route: str
-    forward: Callable[[Any], Any]
+    forward: Callable[..., Any]
     # Work that it isn't meant for passes it by in silence. All else gives a reason.
-    applies: Callable[[Any, Context], bool] = lambda spec, context: True
-    obstacle: Callable[[Any, Context], str] = lambda spec, context: ""
+    applies: Callable[[Any, Context], bool] = lambda work, context: True
+    unsupported: Callable[[Any, Context], str] = lambda work, context: ""
     unavailable: Callable[[], str] = lambda: ""
     plain: bool = False  # whether it emits only ops that compilers and converters know
     compiles: bool = False  # whether a compiler can take it all the same
@@ -62,6 +71,12 @@ def forced() -> str:
     return value
 
 
+def joined(*tables: Mapping[type, Sequence[Kernel]]) -> dict[type, tuple[Kernel, ...]]:
+    """For each op, the kernels of one table after those of the other."""
+    ops = dict.fromkeys(op for table in tables for op in table)
+    return {op: tuple(kernel for table in tables for kernel in table.get(op, ())) for op in ops}
+
+
 def check_forced(table: Sequence[Kernel], backend: str) -> None:
     """Refuses to pretend that our own kernels run where there are none."""
     wanted = forced()
@@ -71,8 +86,8 @@ def check_forced(table: Sequence[Kernel], backend: str) -> None:
         )
 
 
-def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, Route]:
-    """The first kernel that can run `spec` here, or None for Keras' own code.
+def select(table: Sequence[K], work: Any, context: Context) -> tuple[K | None, Route]:
+    """The first kernel that can run `work` here, or None for Keras' own code.
 
     A forced route rules out the faster ones. It never puts an op where it can't run.
     """
@@ -82,12 +97,12 @@ def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, R
     ruled_out = ""
     for kernel in table:
         elsewhere = kernel.cpu_only and not context.on_cpu and kernel.route != wanted
-        if elsewhere or not kernel.applies(spec, context):
+        if elsewhere or not kernel.applies(work, context):
             continue
         if kernel.route in too_fast:
             ruled_out = f"{VARIABLE}={wanted}"
             continue
-        reason = _obstacle(kernel, spec, context, wanted)
+        reason = _unsupported(kernel, work, context, wanted)
         if not reason:
             passed = "; ".join(reasons) or ruled_out
             return kernel, Route(kernel.route, passed).noting(kernel.note)
@@ -96,11 +111,11 @@ def select(table: Sequence[K], spec: Any, context: Context) -> tuple[K | None, R
     return None, Route("stock", "; ".join(reasons) or ruled_out)
 
 
-def _obstacle(kernel: Kernel, spec: Any, context: Context, wanted: str) -> str:
-    outsider = ("" if kernel.compiles else context.compiled) or context.may_be_saved
+def _unsupported(kernel: Kernel, work: Any, context: Context, wanted: str) -> str:
+    outsider = ("" if kernel.compiles else context.compiled) or context.observed
     if outsider and not kernel.plain:
         return outsider
     problem = kernel.unavailable()
     if problem and kernel.route == wanted:
         raise RuntimeError(f"The {wanted} route is not available: {problem}.")
-    return problem or kernel.obstacle(spec, context)
+    return problem or kernel.unsupported(work, context)

@@ -1,24 +1,55 @@
-"""Questions about tensors, symbolic or real, that have one answer on every backend."""
+"""Questions about tensors and shapes that have one answer on every backend.
+
+In a graph, a size that is unknown while tracing is a symbol: a string that is equal to another only
+where the two sizes are sure to be.
+"""
 
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_fastnorm.compat import keras_api
+
+Shape = tuple[Any, ...]
+UNKNOWN = "?"  # stands for a new symbol, until the value that has it is numbered
+
 
 def dtype_of(tensor: Any) -> str:
-    return str(keras.backend.standardize_dtype(tensor.dtype))
+    dtype = tensor.dtype
+    return _DTYPES[dtype] if dtype in _DTYPES else str(keras.backend.standardize_dtype(dtype))
 
 
-def static_shape(tensor: Any) -> tuple[Any, ...] | None:
-    """None for an unknown rank, and in place of an unknown size."""
-    return None if getattr(tensor.shape, "rank", 0) is None else tuple(tensor.shape)
+_DTYPES: dict[Any, str] = {}
 
 
-def sizes_of(tensor: Any) -> tuple[Any, ...]:
+def note_dtypes(dtypes: dict[Any, str]) -> None:
+    """Spares `dtype_of` the dozen calls that Keras takes to name one."""
+    _DTYPES.update(dtypes)
+
+
+def sizes_of(tensor: Any) -> Shape:
     """Numbers, and scalar tensors for the sizes that are unknown while tracing."""
     sizes = tuple(tensor.shape)
-    return tuple(keras.ops.shape(tensor)) if any(n is None for n in sizes) else sizes
+    return tuple(keras.ops.shape(tensor)) if [n for n in sizes if n is None] else sizes
+
+
+def known(shape: Shape) -> Shape:
+    """As Keras writes it, with None for a symbol."""
+    return tuple([n if isinstance(n, int) else None for n in shape])
+
+
+def broadcast(*shapes: Shape) -> Shape | None:
+    """None if they don't."""
+    rank, result = max([len(shape) for shape in shapes]), []
+    for sizes in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
+        larger = [n for n in sizes if n != 1]
+        numbers = [n for n in larger if isinstance(n, int)]
+        if numbers and min(numbers) != max(numbers):
+            return None
+        same = all([n == larger[0] for n in larger])
+        result.append(numbers[0] if numbers else (larger or [1])[0] if same else UNKNOWN)
+    return tuple(result)
 
 
 def is_dense(tensor: Any) -> bool:
@@ -34,9 +65,6 @@ def is_number(value: object) -> bool:
 
 
 def read(value: Any, dtype: str) -> Any:
-    """A variable's present value, or a tensor, in `dtype`."""
-    if isinstance(value, keras.Variable):
-        value = value.value
-    if hasattr(value, "read_value"):
-        value = value.value()  # Keras would hand a tf.Variable on as it is
+    """A variable's stored value, or a tensor, in `dtype`."""
+    (value,) = keras_api.tensors_of([value])
     return value if dtype_of(value) == dtype else keras.ops.cast(value, dtype)

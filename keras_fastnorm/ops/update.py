@@ -60,7 +60,7 @@ def overridden(optimizer: keras.Optimizer, methods: Sequence[str]) -> str:
     return ""
 
 
-def fused_obstacle(step: Step) -> str:
+def own_update(step: Step) -> str:
     """Why the optimizer must run its own update, or an empty string."""
     name = type(step.optimizer).__name__
     if method := overridden(step.optimizer, optimizer_api.UPDATE_METHODS):

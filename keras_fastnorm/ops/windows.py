@@ -1,6 +1,13 @@
-"""The geometry of convolutions and pools. A size may be a number, or a tensor while tracing."""
+"""The geometry of convolutions and pools. A size may be a number, a symbol or a scalar tensor."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import keras
+
+UNUSUAL = "it has unusual settings"
+SMALL_MAP = "a map smaller than its kernel"
+_ATTRIBUTES = ("sizes", "strides", "dilations", "before", "after")
 
 
 def _positive_part(size: Any) -> Any:
@@ -19,7 +26,10 @@ class Axis(NamedTuple):
         return (self.kernel - 1) * self.dilation + 1
 
     def outputs(self, inputs: Any, same: bool) -> Any:
-        return (inputs + self.before + self.after - (1 if same else self.span)) // self.stride + 1
+        offset = self.before + self.after - (0 if same else (self.kernel - 1) * self.dilation)
+        if inputs.__class__ is not str:
+            return (inputs + offset - 1) // self.stride + 1
+        return f"({inputs}{offset:+})/{self.stride}" if offset or self.stride > 1 else inputs
 
     def padding(self, inputs: Any, outputs: Any) -> tuple[Any, Any]:
         """What so many outputs need besides the zeros."""
@@ -51,3 +61,34 @@ class Window(NamedTuple):
     def is_symmetric(self) -> bool:
         """Whether `before` zeros on both sides give the same outputs."""
         return (self.inputs + 2 * self.before - self.kernel) // self.stride + 1 == self.outputs
+
+
+def attributes(axes: Sequence[Axis]) -> tuple[tuple[str, Any], ...]:
+    columns = zip(*axes, strict=True) if axes else [()] * 5
+    return tuple(zip(_ATTRIBUTES, columns, strict=True))
+
+
+def are_sizes(value: Any, count: int, least: int) -> bool:
+    sized = isinstance(value, tuple | list) and len(value) == count
+    return sized and all([isinstance(n, int) and n >= least for n in value])
+
+
+def axes_of(layer: Any, sizes: Any, shape: tuple[Any, ...]) -> tuple[Axis, ...] | str:
+    """Those of a convolution or a pool with a window of `sizes`, or why there is no kernel."""
+    if layer.data_format != "channels_last":
+        return "no kernel for channels first"
+    count, settings = len(shape) - 2, (layer.strides, getattr(layer, "dilation_rate", 1))
+    columns = [sizes, *[(n,) * count if isinstance(n, int) else n for n in settings]]
+    if not all([are_sizes(column, count, 1) for column in columns]):
+        return UNUSUAL
+    return tuple([Axis(*numbers) for numbers in zip(*columns, strict=True)])
+
+
+def has_outputs(axes: Sequence[Axis], shape: tuple[Any, ...], same: bool) -> bool:
+    pairs = zip(axes, shape[1:-1], strict=True)
+    return all([isinstance(n, str) or (n > 0 and a.outputs(n, same) > 0) for a, n in pairs])
+
+
+def of_each_rank(name: str, ranks: str = "123") -> list[type]:
+    """Keras' layers of a name such as "Conv{}D"."""
+    return [getattr(keras.layers, name.format(rank)) for rank in ranks]

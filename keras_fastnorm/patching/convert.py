@@ -1,15 +1,16 @@
 """`convert` and `revert`."""
 
 import enum
+import functools
 from typing import Any, TypeVar
 
 import keras
 
-from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import calls, graphs, roles
-from keras_fastnorm.ops import kernels
-from keras_fastnorm.patching import loss_scaling, probe, shortcuts, traces, trust, undo_log
+from keras_fastnorm.graph import entry_points, reading, subclassed
+from keras_fastnorm.graph.recorder import NO_KERNELS
+from keras_fastnorm.ops.kernels import forced
+from keras_fastnorm.patching import held_optimizers, probe, shortcuts, traces, trust, undo_log
 
 M = TypeVar("M", bound=keras.Layer)
 
@@ -39,7 +40,7 @@ def convert(model: M) -> M:
         >>> model = convert(keras.applications.ResNet50())
     """
     check_model(model)
-    kernels.forced()
+    forced()
     if _convert_all(model, trusted_depth()):
         traces.forget(model)
     return model
@@ -61,7 +62,7 @@ def owners_in(model: keras.Layer) -> list[Any]:
     """The layers, graphs and optimizers that we may change, each once."""
     layers = keras_api.all_layers(model)
     owners = [*layers, *map(graph_api.inner_graph, layers)]
-    owners += loss_scaling.optimizers_at_any_depth(model)
+    owners += held_optimizers.at_any_depth(model)
     return list({id(owner): owner for owner in owners if owner is not None}.values())
 
 
@@ -84,7 +85,7 @@ def trusted_depth() -> Depth:
     return depth
 
 
-def unseen_obstacle(layer: keras.Layer, cls: type, depth: Depth) -> str:
+def unseen_reason(layer: keras.Layer, cls: type, depth: Depth) -> str:
     """Why a newer Keras' own code must run a layer of its class `cls`."""
     if depth is Depth.NOTHING:
         return trust.difference("its layers' results")
@@ -92,40 +93,43 @@ def unseen_obstacle(layer: keras.Layer, cls: type, depth: Depth) -> str:
     return trust.difference(f"the option `{option}`") if option else ""
 
 
-def _convert_all(model: keras.Layer, depth: Depth) -> bool:
-    """Returns whether anything changed."""
+def _convert_all(model: keras.Layer, depth: Depth, kernels: bool = True) -> bool:
+    """Returns whether anything changed. Without `kernels`, graphs are captured but not fused."""
     changed = False
     for layer in keras_api.all_layers(model):
-        produces = type(layer) in roles.PRODUCERS and bool(BACKEND.producers)
-        if produces or type(layer) is keras.layers.BatchNormalization:
-            changed |= not unseen_obstacle(layer, type(layer), depth) and calls.install(layer)
-        elif depth is Depth.GRAPHS and not isinstance(layer, keras.layers.BatchNormalization):
-            changed |= _convert_container(layer)
+        patched: list[Any] = []
+        if type(layer) in reading.WITH_KERNELS and not unseen_reason(layer, type(layer), depth):
+            patched = [(layer, "call", entry_points.layer_call)]
+        elif depth is Depth.GRAPHS:
+            patched = _containers_methods(layer, kernels)
+        for owner, name, method in patched:
+            is_new = undo_log.patch(owner, name, functools.partial(method, owner))
+            if is_new and not kernels:
+                undo_log.note_change(owner, NO_KERNELS, lambda: None)
+            changed |= is_new or (kernels and undo_log.forget_change(owner, NO_KERNELS))
+        if isinstance(layer, keras.Model) and depth is Depth.GRAPHS:
+            changed |= shortcuts.install(layer)
     return changed
 
 
-def _convert_container(layer: keras.Layer) -> bool:
-    changed = _convert_graph(layer)
-    if isinstance(layer, keras.Model):
-        changed |= shortcuts.install(layer)
+def _containers_methods(layer: keras.Layer, kernels: bool) -> list[Any]:
+    again = functools.partial(_convert_all, layer, Depth.GRAPHS, kernels)
     if isinstance(layer, keras.Sequential):  # it makes a new graph whenever a layer is added
-        undo_log.before_each_call(layer, "convert", lambda: _convert_if_rebuilt(layer))
+        undo_log.before_each_call(layer, "convert", lambda: _has_a_new_graph(layer) and again())
     elif not layer.built and not type(layer).__module__.startswith("keras."):
-        # `build` makes layers.
-        undo_log.when_built(layer, "convert", lambda: _convert_all(layer, Depth.GRAPHS))
-    grows = any(kernel.extend for kernel in BACKEND.norms)
-    if grows and graph_api.graph_of(layer) is None and not isinstance(layer, keras.Sequential):
-        for child in keras_api.children(layer):
-            if type(child) in roles.FOLLOWERS:
-                changed |= calls.install(child)
-    return changed
-
-
-def _convert_graph(layer: keras.Layer) -> bool:
+        undo_log.when_built(layer, "convert", again)  # `build` makes layers
     graph = graph_api.inner_graph(layer)
-    return graph is not None and graphs.install(graph)
+    methods = [] if graph is None else [(graph, graph_api.RUN, entry_points.run_graph)]
+    if keras_api.children(layer) and not subclassed.why_not_captured(layer):
+        methods.append((layer, "call", entry_points.users_call))
+    return methods
 
 
-def _convert_if_rebuilt(model: keras.Sequential) -> None:
-    if _convert_graph(model):
-        _convert_all(model, Depth.GRAPHS)
+def _has_a_new_graph(model: keras.Sequential) -> bool:
+    graph = graph_api.inner_graph(model)
+    return graph is not None and not undo_log.is_changed(graph, graph_api.RUN)
+
+
+def capture_only(model: keras.Layer) -> bool:
+    """For half precision without `convert`. Returns whether anything changed."""
+    return _convert_all(model, trusted_depth(), kernels=False)

@@ -98,7 +98,7 @@ def choose(step: Step, context: Context | None = None) -> tuple[UpdateKernel, Ro
 
 def _note(optimizer: keras.Optimizer, route: Route) -> None:
     if not BACKEND.is_compiling():
-        undo_log.note_choice(optimizer, undo_log.Choice(route))
+        undo_log.note_route(optimizer, route)
 
 
 def _update_hook(optimizer: keras.Optimizer) -> _Hooks:

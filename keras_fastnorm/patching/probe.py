@@ -16,6 +16,7 @@ def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
     for activation in (*activations, layers.Activation("hard_silu")):
         x = activation(layers.Add()([layers.BatchNormalization(-1, 0.5, 0.1)(x), image]))
     zeros, same = {"kernel_initializer": "zeros"}, {"padding": "same"}
+    x = keras.Sequential([layers.BatchNormalization(), layers.Dropout(0.0)])(x)
     x = layers.Multiply()([x, layers.GlobalAveragePooling2D()(x)])
     x = layers.Conv2DTranspose(16, 3, 2, **same, **zeros)(layers.GroupNormalization(4)(x))
     x = layers.Dense(16, "gelu", **zeros)(layers.LayerNormalization()(x))

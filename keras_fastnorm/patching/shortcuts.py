@@ -16,7 +16,7 @@ from keras_fastnorm.patching import undo_log
 
 def install(model: keras.Model) -> bool:
     """Returns whether anything changed."""
-    if BACKEND.eager is None:
+    if BACKEND.clear_gradients is None:
         return False
     hooks = {
         "train_step": functools.partial(_on_a_view, "train_step"),
@@ -69,7 +69,7 @@ def _on_a_view(name: str, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
 
 
 def _zero_grad(model: keras.Model, set_to_none: bool = True) -> None:
-    if set_to_none and BACKEND.eager and walks.has_parameters(model):
-        BACKEND.eager.clear_gradients(model)
+    if set_to_none and BACKEND.clear_gradients and walks.has_parameters(model):
+        BACKEND.clear_gradients(model)
     else:
         undo_log.stock(model, "zero_grad")(set_to_none)

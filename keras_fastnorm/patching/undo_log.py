@@ -1,4 +1,4 @@
-"""One record for each object that we changed: its patches, how to undo them, its last choice.
+"""One record for each object that we changed: its patches, how to undo them, how it last ran.
 
 Methods are replaced on one object, never on its class, so that it still saves as it did. The
 record lies in the object's `vars`, where Keras neither tracks nor saves it, and dies with it.
@@ -16,43 +16,41 @@ from keras_fastnorm.ops.kernels import Route
 _RECORD = "_keras_fastnorm"
 
 
-class Choice(NamedTuple):
-    """How a layer or an optimizer ran."""
-
-    route: Route
-    fused_with: tuple[str, ...] = ()
-    merged: tuple[Any, ...] = ()  # the layers and ops that ran inside its kernel
-    stop: Any = None  # why no more did: a `patterns.Stop`
-
-
 class _Change(NamedTuple):
     undo: Callable[[], object]
     lasting: bool  # the user asked for it by name, so `revert` leaves it
     patch: Any = None
 
 
-@dataclass
-class _Record:
+@dataclass(eq=False)
+class Record:
     changes: dict[str, _Change] = field(default_factory=dict)
     memory: dict[str, Any] = field(default_factory=dict)
-    choice: Choice | None = None
+    guard: Any = None  # of what has been read from a layer
+    # How it last ran: a route; or a program's run, and which of its calls this was.
+    last: Route | tuple[Any, int] | None = None
 
 
-_EMPTY = _Record()
+_EMPTY = Record()
 
 
-def _peek(owner: object) -> _Record:
-    record: _Record = vars(owner).get(_RECORD, _EMPTY)
-    return record
+def _peek(owner: object) -> Record:
+    own = owner.__dict__
+    return own[_RECORD] if _RECORD in own else _EMPTY  # type: ignore[no-any-return]  # noqa: SIM401
 
 
-def _record(owner: object) -> _Record:
-    record: _Record = vars(owner).get(_RECORD) or vars(owner).setdefault(_RECORD, _Record())
-    return record
+def record_of(owner: object) -> Record:
+    own = owner.__dict__
+    return own[_RECORD] if _RECORD in own else own.setdefault(_RECORD, Record())  # type: ignore[no-any-return]
 
 
 def note_change(owner: object, key: str, undo: Callable[[], object], lasting: bool = False) -> None:
-    _record(owner).changes[key] = _Change(undo, lasting)
+    record_of(owner).changes[key] = _Change(undo, lasting)
+
+
+def forget_change(owner: object, key: str) -> bool:
+    """For one with nothing to undo. Returns whether there was one."""
+    return _peek(owner).changes.pop(key, None) is not None
 
 
 def is_changed(owner: object, key: str) -> bool:
@@ -82,17 +80,23 @@ def take(owner: object) -> dict[str, Any]:
     return {name: own.pop(name) for name in (*names, _RECORD) if name in own}
 
 
-def note_choice(owner: object, choice: Choice) -> None:
-    _record(owner).choice = choice
+def note_route(owner: object, route: Route) -> None:
+    record_of(owner).last = route
 
 
-def last_choice(owner: object) -> Choice | None:
-    return _peek(owner).choice
+def note_run(run: Any, callees: list[Any]) -> None:
+    for index, callee in enumerate(callees):
+        if _RECORD in getattr(callee, "__dict__", ()):
+            callee.__dict__[_RECORD].last = run, index
+
+
+def last(owner: object) -> Route | tuple[Any, int] | None:
+    return _peek(owner).last
 
 
 def memory(owner: object) -> dict[str, Any]:
     """What we worked out for an object, kept until its changes are undone."""
-    return _record(owner).memory
+    return record_of(owner).memory
 
 
 def patch(owner: object, name: str, function: Callable[..., Any], lasting: bool = False) -> bool:
@@ -114,7 +118,7 @@ def patch(owner: object, name: str, function: Callable[..., Any], lasting: bool 
             del vars(owner)[name]
 
     vars(owner)[name] = method
-    _record(owner).changes[name] = _Change(remove, lasting, method)
+    record_of(owner).changes[name] = _Change(remove, lasting, method)
     return True
 
 
@@ -144,7 +148,7 @@ def replaced(owner: object, name: str, function: Callable[..., Any]) -> Iterator
         vars(owner).update(own)
 
 
-def before_each_call(layer: Any, key: str, action: Callable[[], None]) -> None:
+def before_each_call(layer: Any, key: str, action: Callable[[], object]) -> None:
     """Runs `action` in each call of a layer, once it is built. A key holds one action."""
     actions = memory(layer).setdefault("actions", {})
 

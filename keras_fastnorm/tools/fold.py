@@ -9,14 +9,12 @@ import numpy as np
 from keras import layers
 
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.fusion import roles
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.ops import conv as roles
 from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, to_stock
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_HOSTS = {cls for cls, kind in roles.PRODUCERS.items() if kind in roles.PRODUCTS} - {
-    layers.EinsumDense
-}
+_HOSTS = set(roles.READERS) - {layers.EinsumDense}
 
 
 def fold(model: keras.Model) -> keras.Model:
@@ -88,7 +86,7 @@ def _obstacle(node: Any, host: Any, rank: int, calls: dict[int, int], uses: int)
     if type(host) not in _HOSTS:
         return (
             "it follows an activation"
-            if roles.role_of(host).kind is roles.Kind.ACTIVATION
+            if isinstance(host, layers.ReLU)
             else "no convolution or dense layer comes before it"
         )
     if calls[id(norm)] > 1 or calls[id(host)] > 1:

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.ops import norm_moments
+from keras_fastnorm.ops import moments
 from keras_fastnorm.ops.tensors import read
 from keras_fastnorm.patching import undo_log
 from keras_fastnorm.patching.convert import M, check_model
@@ -82,14 +82,12 @@ class _Tally:
 
     def add(self, x: Any, axis: int, mask: Any) -> None:
         rank = len(x.shape)
-        rough = norm_moments.moments(x, rank, axis, mask)
+        rough = moments.moments(x, rank, axis, mask)
         count = int(rough.count if mask is None else ops.count_nonzero(mask))
         if not count:
             return
         # One float can't hold a large mean as finely as the differences between batches need.
-        batch = norm_moments.moments(
-            x - norm_moments.along(rough.mean, rank, axis), rank, axis, mask
-        )
+        batch = moments.moments(x - moments.along(rough.mean, rank, axis), rank, axis, mask)
         origin, drift, variance = (
             np.float64(ops.convert_to_numpy(v)) for v in (rough.mean, *batch[:2])
         )
@@ -109,7 +107,7 @@ def _watching(norm: Any, tally: _Tally) -> Any:
     def watch(inputs: Any, *args: Any, **kwargs: Any) -> Any:
         # One that is called for inference normalizes by these statistics, and is as if frozen.
         if kwargs.get("training", args[0] if args else keras_api.called_for_training()):
-            x, mask = read(inputs, norm_moments.statistics_dtype(inputs)), kwargs.get("mask")
+            x, mask = read(inputs, moments.statistics_dtype(inputs)), kwargs.get("mask")
             mask = kwargs.get("inputs_mask") if mask is None else mask
             tally.add(x, norm.axis % len(x.shape), mask)
         return call(inputs, *args, **kwargs)

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.patching import loss_scaling
+from keras_fastnorm.patching import held_optimizers
 
 
 def leaves(samples: Any) -> list[np.ndarray]:
@@ -51,7 +51,7 @@ def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
     With no batch, nothing is built. Yields a function that restores the variables early, for after
     a step that failed halfway.
     """
-    optimizers = loss_scaling.optimizers_at_any_depth(model)
+    optimizers = held_optimizers.at_any_depth(model)
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, model, "train_function", model.train_function)
         model.train_function = None

@@ -8,7 +8,7 @@ from models import Gan
 from support import BACKEND, LOSS, assert_close, images, optimizer_route, residual_network
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, benchmark, optimizers, report
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 from keras_fastnorm.tools.timing import pairing
 
 X, Y = images(8)
@@ -54,7 +54,7 @@ def routes(monkeypatch):
 
         def noting(step):
             def run():
-                seconds, choice = timer(step)(), undo_log.last_choice(norm)
+                seconds, choice = timer(step)(), choices.last(norm)
                 seen.append(choice.route.name if choice else "stock")
                 return seconds
 

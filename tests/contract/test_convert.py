@@ -8,7 +8,7 @@ from models import KINDS, Norm, Subclassed, conv, functional, residual, twins
 from support import LOSS, assert_close, forward_backward, images, normal, residual_network
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, convert, report, revert
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 
 X = normal((3, 8, 8, 3))
 
@@ -157,7 +157,7 @@ def test_other_models_are_not_touched():
     convert(model)
     other(X)
     assert {row.route for row in report(other)} == {"stock"}
-    assert undo_log.last_choice(other.get_layer("stem")) is None
+    assert choices.last(other.get_layer("stem")) is None
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_the_callback_converts_a_model_that_was_fitted_before(route, eager, caps
     fit(model), fit(stock)
     assert_close(fit(model, FastNormCallback("float32")), fit(stock))
     assert_close(model.weights, stock.weights)
-    assert undo_log.last_choice(model.get_layer("b2")).fused_with == ("add", "relu")
+    assert choices.last(model.get_layer("b2")).fused_with == ("add", "relu")
     assert f"norms 5 {route}" in capsys.readouterr().err
 
 
@@ -229,7 +229,7 @@ def test_revert_undoes_the_callback_too():
     ):
         theirs.assign(ours.numpy())
     assert fit(model) == fit(stock)
-    assert undo_log.last_choice(model.get_layer("b2")) is None
+    assert choices.last(model.get_layer("b2")) is None
 
 
 def test_revert_leaves_an_optimizer_that_the_user_fused():

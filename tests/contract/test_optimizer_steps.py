@@ -22,7 +22,7 @@ from optimizer_table import (
 from support import BACKEND, BEST_ROUTE, assert_close, normal, optimizer_route, to_numpy
 
 from keras_fastnorm import FusedOptimizer, optimizers
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 
 TRACED = pytest.mark.parametrize("traced", [False, True] if BACKEND == "tensorflow" else [False])
 
@@ -218,6 +218,6 @@ def test_an_optimizer_for_each_layer(by_function):
 
     pair = Twins(make).run(3)
     assert_close(*(([*variables], [*optimizer.variables]) for optimizer, variables in pair.sides))
-    routes = [undo_log.last_choice(inner).route.name for inner in pair.fused.optimizers]
+    routes = [choices.last(inner).route.name for inner in pair.fused.optimizers]
     assert routes == [optimizer_route("native")] * 2
     assert optimizers.route_of(pair.fused).name == optimizer_route("native")

@@ -11,10 +11,9 @@ from support import assert_close, normal, run_python
 
 from keras_fastnorm import convert, report
 from keras_fastnorm.backends.jax import binding
-from keras_fastnorm.native.convolutions import Convolution
-from keras_fastnorm.native.norms import Normalization
-from keras_fastnorm.ops.conv import Layout
-from keras_fastnorm.ops.epilogue import RELU
+from keras_fastnorm.ops.activations import RELU
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.windows import Axis
 
 pytestmark = pytest.mark.usefixtures("native_for_any_shape")
@@ -165,19 +164,19 @@ def test_on_a_gpu_nothing_is_native(monkeypatch):
     assert {row.route for row in report(convert(network())).layers} == {"portable", "stock"}
 
 
-NORM, ONES = Normalization(1, 1e-3, RELU, True), [jnp.ones(3)] * 4
-CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
+NORM, ONES = BatchNorm(axis=1, epsilon=1e-3, activation=RELU, training=True), [jnp.ones(3)] * 4
+CONV = Conv(layout="plain", axes=(Axis(3),) * 2, same=True)
 
 
 @pytest.mark.parametrize(
-    ("request_", "words"),
+    ("launch", "words"),
     [
         (
             NORM.forward(jnp.ones((2, 3)), *ONES, jnp.ones((2, 4))),
             r"`residual`.*\(2, 3\).*\(2, 4\)",
         ),
         (NORM.forward(jnp.ones((2, 5)), *ONES), r"`mean`.*\(5,\).*\(3,\)"),
-        (NORM.moments(jnp.ones((2, 3), "int32")), "`x` to be float32"),
+        (NORM.statistics(jnp.ones((2, 3), "int32"), ONES[0]), "`x` to be float32"),
         (NORM.forward(jnp.ones((2, 3)), *ONES[:2]), "at least 4 inputs"),
         (
             CONV.forward(jnp.ones((1, 4, 4, 3)), jnp.ones((3, 3, 2, 1)), *[None] * 6),
@@ -189,7 +188,7 @@ CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
         ),
     ],
 )
-def test_bad_operands_are_named(request_, words):
+def test_bad_operands_are_named(launch, words):
     assert not binding.problem()
     with pytest.raises((ValueError, RuntimeError), match=words):
-        jax.block_until_ready(binding.run(request_))
+        jax.block_until_ready(binding.run(launch))

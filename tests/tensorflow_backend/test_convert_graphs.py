@@ -44,27 +44,26 @@ def test_layers_in_a_subclassed_call_merge_when_traced():
     rows = {row.layer: row for row in report(model)}
     assert rows["first"].fused_with == ("relu",)
     assert rows["block"].fused_with == ("add", "hard_silu")
-    assert "subclassed call" in rows["last"].reason
+    assert rows["last"].fused_with == ("add", "relu")
     graph = function.graph.as_graph_def()
     live = tf.compat.v1.graph_util.extract_sub_graph(graph, [function.outputs[0].op.name])
-    assert count_ops(live)["FastNormApply"] == count_ops(live)["FastNormMove"] == 3
+    assert count_ops(live)["FastNorm:batch_norm"] == count_ops(live)["FastNormMove"] == 3
 
 
 @pytest.mark.parametrize("make", [residual, subclassed])
 def test_eager_mode_does_no_norm_twice(make):
     model, ran = convert(make()), collections.Counter()
 
-    def count(op_type, *args, **kwargs):
-        ran[op_type] += 1
+    def count(op_type, inputs, attrs, *args, **kwargs):
+        ran[attrs[attrs.index("kernel") + 1] if op_type == "FastNormCall" else op_type] += 1
 
     op_callbacks.add_op_callback(count)
     try:
         forward_backward(model, [X], training=True)
     finally:
         op_callbacks.remove_op_callback(count)
-    assert ran["FastNormMove"] == ran["FastNormApply"] == ran["FastNormApplyGrad"] == 3
-    if make is residual:
-        assert ran["Relu"] == ran["Relu6"] == 0
+    assert ran["FastNormMove"] == ran["batch_norm"] == ran["batch_norm_backward"] == 3
+    assert ran["Relu"] == ran["Relu6"] == 0
 
 
 @pytest.mark.parametrize("batches", [(1, 3), (3, 1)])

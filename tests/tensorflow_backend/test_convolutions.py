@@ -10,7 +10,8 @@ from support import assert_close, forward_backward, normal
 from tf_support import exact_moments, give_exact_moments, native, traced_ops
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.native import convolutions, library
+from keras_fastnorm.backends.tensorflow import calls
+from keras_fastnorm.native import kernels, library
 
 X = normal((3, 8, 8, 3))
 
@@ -54,9 +55,7 @@ def test_other_depthwise_layers_run_tensorflows_kernel(options, reason):
 @pytest.fixture(params=[True, False], ids=["ours", "tensorflow's"])
 def our_kernels(request, monkeypatch):
     """Both choices, whatever this CPU would get."""
-    monkeypatch.setattr(
-        convolutions, "dense_obstacle", lambda *_: "" if request.param else "a test"
-    )
+    monkeypatch.setattr(kernels, "slower_product", lambda *_: "" if request.param else "a test")
     return request.param
 
 
@@ -220,9 +219,9 @@ def test_transformations_of_every_kernel(transform, traced, native_for_any_shape
 def test_the_backward_pass_makes_each_input_again(our_kernels):
     model = convert(mobile_block())
     ops = traced_ops(lambda x: gradients(model, x), tf.TensorSpec((None, 8, 8, 3)))
-    assert (ops["FastNormMove"], ops["FastNorm:norm"]) == (2, 0 if our_kernels else 1)
+    assert (ops["FastNormMove"], ops["FastNorm:batch_norm"]) == (2, 2 if our_kernels else 3)
     # Each convolution of ours takes the moments for the norm after it.
-    assert ops["FastNormMoments"] == (0 if our_kernels else 1)
+    assert ops["FastNorm:moments"] == (0 if our_kernels else 1)
     for name in ("conv", "conv_input_gradient", "conv_weight_gradient"):
         assert ops[f"FastNorm:{name}"] == (3 if our_kernels else 1)
     assert not native(traced_ops(model, tf.TensorSpec((None, 8, 8, 3))))
@@ -233,7 +232,9 @@ def test_every_second_sum_is_not_kept(native_for_any_shape):
     convert(model)
     traced = tf.function(lambda x: gradients(model, x)).get_concrete_function(x)
     ops = traced.graph.get_operations()
-    kept = [op.get_attr("saved_output") for op in ops if op.type == "FastNormApplyGrad"]
+    keys = (op.get_attr("key").decode() for op in ops if op.type == "FastNormCall")
+    launches = (calls._launches[key] for key in keys)
+    kept = [each.op.saves_output for each in launches if each.name == "batch_norm_backward"]
     assert kept[::2] == [True, False, True, False]
     assert_close(traced(x), gradients(stock, x))
 

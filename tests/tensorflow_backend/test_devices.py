@@ -160,11 +160,11 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
     ],
 )
 def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag, dtype):
-    from keras_fastnorm.native import convolutions
+    from keras_fastnorm.native import kernels as native
 
     monkeypatch.setattr(hardware, "best_precision", lambda: "mixed_bfloat16")
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
-    monkeypatch.setattr(convolutions, "dense_obstacle", lambda *_: "")
+    monkeypatch.setattr(native, "slower_product", lambda *_: "")
     model = convolutional(make())
     FastNormCallback().set_model(model)
     assert model.layers[0].compute_dtype == dtype

@@ -22,12 +22,13 @@ from tf_support import give_exact_moments, native, per_replica, traced_ops, two_
 
 from keras_fastnorm import FusedBatchNormalization
 from keras_fastnorm.backends.tensorflow import context as tf_context
+from keras_fastnorm.graph import choices
 from keras_fastnorm.patching import undo_log
 
 SHAPE = (4, 3, 2, 5)
 X, R = tf.constant(normal(SHAPE)), tf.constant(normal(SHAPE, 5))
 UNKNOWN = tf.TensorSpec((None, None, None, 5))
-BACKWARD_OP = {"native": "FastNormApplyGrad", "framework": "FusedBatchNormGradV3"}
+BACKWARD_OP = {"native": "FastNorm:batch_norm_backward", "framework": "FusedBatchNormGradV3"}
 
 
 def step_of(layer, call):
@@ -102,10 +103,7 @@ def test_residual_mismatch_seen_only_when_run(route):
 def test_xla_gets_plain_ops_whatever_is_forced(route):
     pair = NormPair(SHAPE, "relu")
     assert_close(*both(pair, lambda *s: tf.function(step_of(*s), jit_compile=True)(X, R)))
-    assert (
-        undo_log.last_choice(pair.fused).route == ("portable", "compiled by XLA")
-        or route == "portable"
-    )
+    assert choices.last(pair.fused).route == ("portable", "compiled by XLA") or route == "portable"
 
 
 def test_auto_clustering_gets_plain_ops():

@@ -15,16 +15,20 @@ from support import NormPair, assert_close, forward_backward, normal, route_of, 
 
 from keras_fastnorm import notices
 from keras_fastnorm.backends.tensorflow import binding, calls
+from keras_fastnorm.graph import choices
 from keras_fastnorm.native import library
-from keras_fastnorm.native.convolutions import Convolution
-from keras_fastnorm.native.requests import Output
-from keras_fastnorm.ops.conv import Layout
+from keras_fastnorm.ops.activations import Activation
+from keras_fastnorm.ops.base import Output, Upstream
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.windows import Axis
-from keras_fastnorm.patching import undo_log
 
 LIBRARY = library.require()
 OPS = binding.ops()
-ATTRIBUTES = {"epsilon": 1e-3, "activation": "relu", "parameter": 0, "batch_statistics": True}
+
+
+def norm(axis=1, activation="relu"):
+    return BatchNorm(axis=axis, epsilon=1e-3, training=True, activation=Activation(activation))
 
 
 @pytest.fixture(params=LIBRARY.supported_isas)
@@ -74,9 +78,10 @@ def test_outputs_large_enough_to_bypass_the_cache(shape, axis):
 
 def test_concurrent_ops():
     x = tf.constant(normal((4096, 64)))
-    expected = OPS.fast_norm_moments(x, axis=1)
+    launch = norm().statistics(x, x[0])
+    expected = calls.run(launch)
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        for result in pool.map(lambda _: OPS.fast_norm_moments(x, axis=1), range(100)):
+        for result in pool.map(lambda _: calls.run(launch), range(100)):
             assert_close(result, expected, 0)
 
 
@@ -92,14 +97,13 @@ def test_earlier_reads_and_inputs_are_unchanged():
 X, C, WRONG = tf.ones((2, 3)), tf.ones(3), tf.ones(4)
 
 
-def apply(vectors=(C,) * 4, residual=(), **changes):
-    return OPS.fast_norm_apply(X, *vectors, list(residual), **{"axis": 1, **ATTRIBUTES, **changes})
+def apply(vectors=(C,) * 4, residual=None, **changes):
+    return calls.run(norm(**changes).forward(X, *vectors, residual))
 
 
-def gradient(dy=X, saved=()):
-    return OPS.fast_norm_apply_grad(
-        X, C, C, C, C, dy, list(saved), axis=1, saved_output=False, **ATTRIBUTES
-    )
+def gradient(dy=X, saved=None):
+    up = Upstream(dy, None, X.shape, [True] * 6)
+    return norm().backward(calls.run, [X, C, C, C, C, saved], up)
 
 
 def moving(mean):
@@ -107,8 +111,8 @@ def moving(mean):
     return OPS.fast_norm_move(mean.handle, variance.handle, C, C, keep=1, rate=0)
 
 
-def convolve(x, layout=Layout.PLAIN, bias=None, **changes):
-    op = Convolution(layout, (Axis(3),) * 2)
+def convolve(x, layout="plain", bias=None, **changes):
+    op = Conv(layout=layout, axes=(Axis(3),) * 2)
     return calls.run(op.forward(x, tf.ones((3, 3, 3, 1)), bias, *[None] * 5)._replace(**changes))
 
 
@@ -135,18 +139,17 @@ def never_assigned():
     [
         (lambda: apply((WRONG, C, C, C)), r"`mean`.*\(3,\).*\(4,\)"),
         (lambda: apply((C, C, C, X)), r"`beta`.*\(3,\).*\(2, 3\)"),
-        (lambda: apply(residual=[tf.ones((3, 2))]), r"`residual`.*\(2, 3\).*\(3, 2\)"),
-        (lambda: apply(residual=[X, X]), "at most one"),
+        (lambda: apply(residual=tf.ones((3, 2))), r"`residual`.*\(2, 3\).*\(3, 2\)"),
         (lambda: apply(axis=2), r"Axis 2.*\(2, 3\)"),
         (lambda: apply(activation="tanh"), "tanh"),
         (lambda: gradient(dy=C), r"`dy`.*\(2, 3\).*\(3,\)"),
-        (lambda: gradient(saved=[C]), r"`saved`.*\(2, 3\).*\(3,\)"),
-        (lambda: OPS.fast_norm_moments(1.0, axis=0), r"Axis 0.*\(\)"),
+        (lambda: gradient(saved=C), r"`saved`.*\(2, 3\).*\(3,\)"),
+        (lambda: calls.run(norm(0).statistics(tf.constant(1.0), C)), r"Axis 0.*\(\)"),
         (lambda: moving(tf.Variable(WRONG)), r"`moving_mean`.*\(3,\).*\(4,\)"),
         (lambda: moving(tf.Variable([1, 2, 3])), "float32"),
         (never_assigned, "variable"),
         (lambda: convolve(IMAGE[..., :2]), r"\(1, 4, 4, 2\), \(3, 3, 3, 1\)"),
-        (lambda: convolve(IMAGE[..., :2], Layout.DEPTHWISE), r"\(1, 4, 4, 2\), \(3, 3, 3, 1\)"),
+        (lambda: convolve(IMAGE[..., :2], "depthwise"), r"\(1, 4, 4, 2\), \(3, 3, 3, 1\)"),
         (lambda: convolve(IMAGE, bias=C), r"`bias`.*\(1,\).*\(3,\)"),
         (lambda: convolve(IMAGE[:, :1]), "negative size"),
         (lambda: convolve(IMAGE, outputs=(Output((2, 3)),)), r"rank.*\(2, 3\)"),
@@ -225,7 +228,7 @@ def test_without_the_library_it_falls_back_and_says_so_once(monkeypatch):
         for _ in range(2):
             pair.check(normal((8, 4)))
     assert len(caught) == 1
-    assert undo_log.last_choice(pair.fused).route == (
+    assert choices.last(pair.fused).route == (
         "framework",
         "the compiled library is missing",
     )

@@ -10,7 +10,7 @@ from optimizer_table import state_of
 from support import LOSS, assert_close, images, run_python
 
 from keras_fastnorm import FusedOptimizer, optimizers
-from keras_fastnorm.patching import undo_log
+from keras_fastnorm.graph import choices
 
 X, Y = images(16, size=2)
 
@@ -77,7 +77,7 @@ def test_wrapping_in_mid_training(route):
     fit(stock), fit(model)
     model.compile(FusedOptimizer(model.optimizer), LOSS)
     assert_close(fit(model), fit(stock))
-    assert undo_log.last_choice(model.optimizer).route.name == route
+    assert choices.last(model.optimizer).route.name == route
 
 
 def save(model, folder):

@@ -110,7 +110,7 @@ def training_trace(model):
 
 
 def test_a_subclassed_call_runs_one_backward_pass_for_each_norm():
-    assert live_ops(training_trace(convert(subclassed())))["FastNormApplyGrad"] == 3
+    assert live_ops(training_trace(convert(subclassed())))["FastNorm:batch_norm_backward"] == 3
 
 
 def test_fused_layers_get_the_plan_that_converted_ones_do(native_for_any_shape):
@@ -118,7 +118,7 @@ def test_fused_layers_get_the_plan_that_converted_ones_do(native_for_any_shape):
     ours, converted = (live_ops(training_trace(m)) for m in (fused, convert(to_stock(fused))))
     assert {op: ours[op] for op in native(ours)} == {op: converted[op] for op in native(converted)}
     # Of five norms, the two whose only use is a convolution are never applied by themselves.
-    assert ours["FastNormApply"] == 3
+    assert ours["FastNorm:batch_norm"] == 3
 
 
 def in_cond(body, x):

@@ -15,16 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 import keras_fastnorm
-from keras_fastnorm.backends.torch import (
-    launch,
-    norm_cpu,
-    norm_fused,
-    trials,
-    triton_norm,
-    triton_sample_norm,
-    triton_update,
-)
+from keras_fastnorm.backends.torch import batch_norm_cpu, compat
+from keras_fastnorm.backends.torch.triton import kernels, launch, trials, update_launches
 from keras_fastnorm.ops import update_rules
+from keras_fastnorm.ops.activations import Activation
+from keras_fastnorm.ops.base import Upstream
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.sample_norm import SampleNorm
 
 
 class Driver:
@@ -56,45 +53,41 @@ class Driver:
         return run
 
 
-def _norm(dtype, channels, activation, adds, training, weights=True, rows=700, offset=0):
+def _both_passes(op, *inputs):
+    def run(launch, after=()):
+        dtypes = (getattr(torch, y.dtype) if y.dtype else inputs[0].dtype for y in launch.outputs)
+        outputs = [
+            torch.ones(y.shape, dtype=t) for y, t in zip(launch.outputs, dtypes, strict=True)
+        ]
+        kernels.call(launch.name, launch.inputs, outputs, launch.attributes)
+        return outputs
+
+    x, needed = inputs[0], [False] * len(inputs)
+    saved = op.saved(inputs, run(op.forward(*inputs)), needed)
+    op.backward(run, saved, Upstream(x, x if op.accumulates else None, x.shape, needed))
+
+
+def _norm(dtype, channels, activation, adds, training, rows=700, offset=0):
     x = torch.zeros(rows * channels + offset, dtype=getattr(torch, dtype))[offset:]
-    x = x.view(rows, channels)
-    vector = torch.ones(channels + offset)[offset:]
-    settings = norm_fused.Settings(False, training, 1, activation, 0.9, 1e-3, 6.0)
-    affine = [vector if weights else None] * 3
-    inputs = (x, x if adds else None, *affine)
-    y, statistics = triton_norm.forward(inputs, (vector, vector), not offset, settings)
-    by_output = adds and activation == "relu"
-    kept = x if adds and not by_output and activation != "linear" else None
-    saved = (x, kept, y if by_output else None, *affine, statistics)
-    triton_norm.backward(x, saved, adds, settings)
+    x, vector = x.view(rows, channels), torch.ones(channels + offset)[offset:]
+    op = BatchNorm(axis=1, epsilon=1e-3, training=training, activation=Activation(activation, 6.0))
+    _both_passes(op, x, *[None if training else vector] * 2, vector, vector, x if adds else None)
 
 
 def _sample_norm(dtype, width, activation, groups, adds, rows=700, offset=0):
     channels = width * (groups or 1)
     x = torch.zeros(rows * channels + offset, dtype=getattr(torch, dtype))[offset:]
     x, vector = x.view(1, rows, channels), torch.ones(channels + offset)[offset:]
-    other, y, statistics = x if adds else None, torch.empty_like(x), torch.ones(rows + groups, 2)
-    numbers, call = (groups, adds or groups, 1e-3, 6.0), triton_sample_norm.call
-    call(
-        "sample_norm",
-        (x, vector, vector, other, other),
-        [y, statistics, *[y] * adds],
-        numbers,
-        activation,
-    )
-    inputs, outputs = (
-        (x, vector, vector, other, statistics, x, other),
-        [y, *torch.ones(2, channels)],
-    )
-    call("sample_norm_backward", inputs, outputs + [y] * adds, numbers, activation)
+    options = {"groups": groups, "centered": bool(adds or groups), "epsilon": 1e-3}
+    options |= {"activation": Activation(activation, 6.0), "adds_first": adds, "accumulates": adds}
+    _both_passes(SampleNorm(**options), x, vector, vector, *[x if adds else None] * 2)
 
 
 def _update(name, options, clipping, averages, size=5000):
     rule = update_rules.rule_of(getattr(keras.optimizers, name)(**options))
     w = [torch.zeros(size)]
     state, scalars = w * len(rule.slots), torch.zeros(16)
-    triton_update.step(w, w, w * averages, state, scalars, [True], rule.kernel, clipping)
+    update_launches.step(w, w, w * averages, state, scalars, [True], rule.kernel, clipping)
 
 
 def _facts(kernel):
@@ -144,7 +137,7 @@ class _Counter(TorchDispatchMode):
 def count_a_step(fused=True):
     """Prints the host's work in a ResNet50 step, as it is on a GPU."""
     driver = Driver(90)
-    norm_cpu.needs_care = lambda x: False
+    batch_norm_cpu.needs_care = lambda x: False
     trials.verdict = lambda *_: ""
     model = keras.applications.ResNet50(weights=None, input_shape=(32, 32, 3), classes=10)
     model.compile("adam", "sparse_categorical_crossentropy")
@@ -156,6 +149,7 @@ def count_a_step(fused=True):
     profile = cProfile.Profile()
     profile.runcall(model.train_on_batch, *batch)
     driver.launches.clear()
+    compat.has_modes = lambda: False  # else the counter itself would send every layer to Keras
     with _Counter() as counter:
         model.train_on_batch(*batch)
     allocations = sum(count for name, count in counter.ops.items() if "empty" in name)

@@ -10,7 +10,7 @@ from support import LOSS, assert_close, forward_backward, images, normal, residu
 
 from keras_fastnorm import convert, report, revert
 from keras_fastnorm.compat import walks
-from keras_fastnorm.fusion import run
+from keras_fastnorm.graph import compiler, reading
 
 X = normal((3, 8, 8, 3))
 
@@ -30,7 +30,7 @@ def biased():
 
 
 @pytest.mark.parametrize("make", [residual, shared, nested, biased])
-def test_a_block_chooses_once_for_each_shape_and_mode(route, make, monkeypatch):
+def test_a_program_is_compiled_once_for_each_shape_and_mode(route, make, monkeypatch):
     model, stock = twins(make)
     convert(model)
     # Stock's gradient of a bias before a norm is its rounding error, where ours is zero.
@@ -38,7 +38,8 @@ def test_a_block_chooses_once_for_each_shape_and_mode(route, make, monkeypatch):
     calls = [(X, True), (X, False), (X[:2], True)]
     for x, training in calls * 2:  # Keras sets an attribute or two in a first call
         assert_alike(model, stock, x, tolerance, training)
-    monkeypatch.setattr(run, "block", None)
+    monkeypatch.setattr(compiler, "compile_calls", None)
+    monkeypatch.setattr(reading, "read_layer", None)
     for x, training in calls:
         assert_alike(model, stock, x + 1, tolerance, training)
     assert {row.route for row in report(model)} == {route}
@@ -59,7 +60,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_change_reaches_a_block_that_has_chosen(change):
+def test_a_change_reaches_a_program_that_has_been_compiled(change):
     model, stock = twins(biased)
     convert(model)
     for step in range(6):

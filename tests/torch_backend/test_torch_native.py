@@ -10,11 +10,10 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 
 from keras_fastnorm import convert, report
-from keras_fastnorm.backends.torch import binding
-from keras_fastnorm.native.convolutions import Convolution
-from keras_fastnorm.native.norms import Normalization
-from keras_fastnorm.ops.conv import Layout
-from keras_fastnorm.ops.epilogue import RELU
+from keras_fastnorm.backends.torch import NATIVE_RUNS
+from keras_fastnorm.ops.activations import RELU
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.windows import Axis
 
 pytestmark = [
@@ -86,8 +85,8 @@ def test_torch_func(transform):
     assert all("torch.func" in row.reason for row in report(model))
 
 
-@pytest.mark.parametrize(("make", "counts"), [(network, [2, 2]), (every_kernel, [1, 9])])
-def test_torch_compile_keeps_the_kernels_in_one_graph(make, counts):
+@pytest.mark.parametrize(("make", "count"), [(network, 4), (every_kernel, 11)])
+def test_torch_compile_keeps_the_kernels_in_one_graph(make, count):
     torch.compiler.reset()
     (model, stock), backend = twins(make), AotEagerAndRecordGraphs()
     convert(model)(X)
@@ -97,7 +96,7 @@ def test_torch_compile_keeps_the_kernels_in_one_graph(make, counts):
         assert_close(ours, forward_backward(stock, [x], training=True))
     (graph,) = backend.fw_graphs
     targets = [str(node.target) for node in graph.graph.nodes]
-    assert [targets.count(f"keras_fastnorm.{op}.default") for op in ("norm", "native")] == counts
+    assert targets.count("keras_fastnorm.native.default") == count
 
 
 @pytest.mark.parametrize("way", ["export", "trace"])
@@ -155,20 +154,20 @@ def test_two_processes_and_forked_workers(tmp_path):
     assert printed.split() == ["worker", "0"]
 
 
-NORM, ONES = Normalization(1, 1e-3, RELU, True), [torch.ones(3)] * 4
-CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
+NORM, ONES = BatchNorm(axis=1, epsilon=1e-3, activation=RELU, training=True), [torch.ones(3)] * 4
+CONV = Conv(layout="plain", axes=(Axis(3),) * 2, same=True)
 
 
 @pytest.mark.parametrize(
-    ("request_", "words"),
+    ("launch", "words"),
     [
         (
             NORM.forward(torch.ones(2, 3), *ONES, torch.ones(2, 4)),
             r"`residual`.*\(2, 3\).*\(2, 4\)",
         ),
         (NORM.forward(torch.ones(2, 5), *ONES), r"`mean`.*\(5,\).*\(3,\)"),
-        (NORM.moments(torch.ones(2, 3, dtype=torch.int8)), "`x` to be float32"),
-        (NORM.moments(torch.ones(2, 3, device="meta")), "on the CPU.*meta"),
+        (NORM.statistics(torch.ones(2, 3, dtype=torch.int8), ONES[0]), "`x` to be float32"),
+        (NORM.statistics(torch.ones(2, 3, device="meta"), ONES[0]), "on the CPU.*meta"),
         (NORM.forward(torch.ones(2, 3), *ONES[:2]), "at least 4 inputs"),
         (
             CONV.forward(torch.ones(1, 4, 4, 3), torch.ones(3, 3, 2, 1), *[None] * 6),
@@ -180,9 +179,9 @@ CONV = Convolution(Layout.PLAIN, (Axis(3),) * 2, True)
         ),
     ],
 )
-def test_bad_operands_are_named(request_, words):
+def test_bad_operands_are_named(launch, words):
     with pytest.raises(ValueError, match=words):
-        binding.run(request_)
+        NATIVE_RUNS[0](launch)
 
 
 def test_bad_operands_of_the_ops_are_named():

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from triton_support import guard
 
 from keras_fastnorm import FastNormCallback, convert, optimizers, report
-from keras_fastnorm.backends.torch import triton_norm, triton_sample_norm
+from keras_fastnorm.backends.torch.triton import norm_launches, sample_norm_launches
 
 pytestmark = pytest.mark.usefixtures("triton_route")
 tensor = keras.ops.convert_to_tensor
@@ -32,7 +32,7 @@ UNACCUMULATED = {**EVERYTHING, "gradient_accumulation_steps": None}
 
 @pytest.mark.parametrize("shape", [(1100, 40), (513, 33), (9000, 2)])
 def test_several_chunks_merge(shape):
-    assert triton_norm.tiling(shape).chunks > 1
+    assert norm_launches.tiling(shape).chunks > 1
     x = normal(shape, mean=3) + np.linspace(0, 50, shape[0], dtype="float32")[:, None]
     pair = NormPair(shape)
     exact = exact_pass(pair.fused, x)
@@ -45,7 +45,7 @@ def test_several_chunks_merge(shape):
 
 @pytest.mark.parametrize("shape", [(1, 1), (2**31 + 5, 3), (256, 112, 112, 2048), (7, 2**20 + 1)])
 def test_a_tiling_covers_its_rows_with_no_empty_chunk(shape):
-    chunks, blocks, (rows, groups, span), (align, width, height) = triton_norm.tiling(shape)
+    chunks, blocks, (rows, groups, span), (align, width, height) = norm_launches.tiling(shape)
     assert (chunks - 1) * span < rows <= chunks * span and span % height == 0
     assert chunks <= height and groups * align == shape[-1] <= blocks * width
 
@@ -155,7 +155,7 @@ def test_torch_compile_keeps_the_kernels_and_the_merging():
         ours = forward_backward(model, [x], lambda x: compiled(x, training=True))
         assert_close(ours, forward_backward(stock, [x], training=True))
     assert len(backend.graphs) == 1
-    assert targets(backend).count("keras_fastnorm.norm.default") == len(report(model))
+    assert targets(backend).count("keras_fastnorm.triton.default") == len(report(model))
     assert not any("relu" in target for target in targets(backend))
 
     for each in (model, stock):
@@ -175,7 +175,7 @@ def test_a_compiled_training_step_is_one_graph(monkeypatch):
         results.append((model.get_weights(), optimizer.variables))
     assert_close(*results)
     assert len(backend.graphs) == 1
-    assert targets(backend).count("keras_fastnorm.norm.default") == 5
+    assert targets(backend).count("keras_fastnorm.triton.default") == 5
     assert targets(backend).count("keras_fastnorm.update.default") == 1
 
 
@@ -188,7 +188,7 @@ def test_a_compiled_training_step_is_one_graph(monkeypatch):
     ],
 )
 def test_sample_norms_of_several_tiles_at_a_large_mean(shape, make, monkeypatch):
-    monkeypatch.setattr(triton_sample_norm, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(sample_norm_launches, "_MOST_PROGRAMS", 2)
     model, stock = twins(lambda: keras.Sequential([keras.Input(shape), make()]))
     x = normal((2, *shape), mean=10)
     ours = forward_backward(convert(model), [x])

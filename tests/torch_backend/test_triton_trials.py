@@ -11,7 +11,8 @@ from optimizer_table import Twins, adam
 from support import NormPair, assert_close, forward_backward, normal, route_of
 
 from keras_fastnorm import convert, notices, optimizers, report
-from keras_fastnorm.backends.torch import context, launch, trials, update_trial
+from keras_fastnorm.backends.torch import context
+from keras_fastnorm.backends.torch.triton import launch, trials, update_trial
 from keras_fastnorm.ops import kernels
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.tools.cli.main import main

@@ -1,27 +1,30 @@
 """JAX: our kernels on a CPU, and elsewhere plain ops, which XLA fuses."""
 
-from typing import Any
-
 from keras_fastnorm.backends.base import Backend
-from keras_fastnorm.backends.jax import binding, derivatives, devices, native, norm, profiler
-from keras_fastnorm.native import library, tables
-from keras_fastnorm.ops import norm_reference
-from keras_fastnorm.ops.norm import NormKernel
+from keras_fastnorm.backends.jax import batch_norm, binding, context, derivatives, devices, profiler
+from keras_fastnorm.native import kernels, library
+from keras_fastnorm.ops import portable
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.kernels import Kernel, joined
 
-_NATIVE: dict[str, Any] = {"cpu_only": True, "compiles": True, "unavailable": binding.problem}
+_NATIVE = kernels.table(
+    *(derivatives.apply, binding.run, lambda: library.require().isa, ""),
+    unsupported=context.unsupported,
+    unavailable=binding.problem,
+    cpu_only=True,
+    compiles=True,
+)
+_OWN_FORM = {BatchNorm: [Kernel("portable", batch_norm.forward, batch_norm.applies, plain=True)]}
 
 BACKEND = Backend(
-    norms=(
-        NormKernel("native", native.norm, obstacle=native.obstacle_for_norm, **_NATIVE),
-        NormKernel("portable", norm.forward, norm.applies, plain=True),
-        NormKernel("portable", norm_reference.forward, plain=True),
-    ),
-    producers=tables.rows(
-        derivatives.BINDING, lambda: library.require().isa, "", native.obstacle, **_NATIVE
-    ),
+    kernels=joined(_NATIVE, _OWN_FORM, portable.table(derivatives.with_gradient)),
+    pullback=binding.pullback,
     native_problem=binding.problem,
-    context=devices.context,
-    prunes=lambda: True,
+    context=context.context,
+    learning=context.learning,
+    stand_in=context.stand_in,
+    names_ops=lambda: True,
     devices=devices.JaxDevices(),
     profiler=profiler.JaxProfiler(),
+    snapshots=devices.JaxSnapshots(),
 )

@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_fastnorm.native import library, plain
-from keras_fastnorm.native.norms import Normalization
-from keras_fastnorm.native.requests import Request
-from keras_fastnorm.ops.epilogue import LINEAR
+from keras_fastnorm.native import library
+from keras_fastnorm.ops import launches
+from keras_fastnorm.ops.base import Launch
+from keras_fastnorm.ops.batch_norm import BatchNorm
 
 TARGET = "keras_fastnorm"
 
@@ -43,30 +43,36 @@ def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
     return primitive
 
 
-def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
+def run(launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
     """It starts only once the arrays `after` have been made."""
-    return list(_call.bind(*request.tensors, *after, request=request.bare(), awaited=len(after)))
+    return list(
+        _call.bind(*launch.tensors, *after, launch=launch.without_tensors(), awaited=len(after))
+    )
 
 
-run_plainly = functools.partial(plain.run, lambda f, sources, dy: jax.vjp(f, *sources)[1](dy))
+def pullback(function: Callable[..., Any], sources: Sequence[Any], dy: Any) -> Any:
+    return jax.vjp(function, *sources)[1](dy)
 
 
-def _plainly(*operands: Any, request: Request, awaited: int) -> list[Any]:
-    return run_plainly(request.with_tensors(operands))
+run_plainly = functools.partial(launches.run_plainly, pullback)
+
+
+def _plainly(*operands: Any, launch: Launch, awaited: int) -> list[Any]:
+    return run_plainly(launch.with_tensors(operands))
 
 
 _call = define("keras_fastnorm", _plainly)
 
 
 @_call.def_abstract_eval
-def _shapes(first: Any, *_: Any, request: Request, awaited: int) -> list[Any]:
+def _shapes(first: Any, *_: Any, launch: Launch, awaited: int) -> list[Any]:
     return [
         jax.core.ShapedArray(output.shape, np.dtype(output.dtype or first.dtype))
-        for output in request.outputs
+        for output in launch.outputs
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("request", "awaited"))
+@functools.partial(jax.jit, static_argnames=("launch", "awaited"))
 def _compiled(*operands: Any, **params: Any) -> Any:
     return _call.bind(*operands, **params)
 
@@ -77,16 +83,15 @@ def _eagerly(*operands: Any, **params: Any) -> Any:
         return _compiled(*operands, **params)
 
 
-def _lower_for_a_cpu(context: Any, *operands: Any, request: Request, awaited: int) -> Any:
+def _lower_for_a_cpu(context: Any, *operands: Any, launch: Launch, awaited: int) -> Any:
     module = context.module_context
     if module.lowering_parameters.for_export or getattr(module.axis_context, "num_devices", 0) != 1:
-        return mlir.lower_fun(_plainly)(context, *operands, request=request, awaited=awaited)
-    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(request.overwrites))(
+        return mlir.lower_fun(_plainly)(context, *operands, launch=launch, awaited=awaited)
+    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(launch.given_overwrites))(
         *(context, *operands),
-        name=request.name,
-        numbers=np.array(request.numbers, np.float64),
-        text=request.text,
-        absent=np.int64(request.absent),
+        kernel=launch.name,
+        **{name: np.array(x) if isinstance(x, tuple) else x for name, x in launch.attributes},
+        absent=np.int64(launch.absent),
         awaited=np.int64(awaited),
     )
 
@@ -115,4 +120,5 @@ def _register(core: library.Library) -> str:
 
 def _probe() -> None:
     x = jax.device_put(np.array([[1], [5]], np.float32), jax.local_devices(backend="cpu")[0])
-    np.testing.assert_array_equal(run(Normalization(1, 0, LINEAR, True).moments(x)), [[3], [4]])
+    launch = BatchNorm(axis=1, epsilon=0.0, training=True).statistics(x, np.ones(1))
+    np.testing.assert_array_equal(run(launch), [[3], [4]])

@@ -1,19 +1,13 @@
 """JAX's devices and their memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import keras
 
-from keras_fastnorm.backends.base import Devices
-from keras_fastnorm.ops.kernels import Context
-
-
-def context(operands: Sequence[Any], training: bool) -> Context:
-    """A guess at the platform, which only lowering knows. A wrong one costs only speed."""
-    chosen = jax.config.jax_default_device or jax.default_backend()
-    return Context(on_cpu=getattr(chosen, "platform", chosen) == "cpu", differentiated=training)
+from keras_fastnorm.backends.base import Devices, Snapshots
+from keras_fastnorm.compat import keras_api
 
 
 class JaxDevices(Devices):
@@ -26,10 +20,20 @@ class JaxDevices(Devices):
         return [(d.device_kind, number) for d, number in zip(devices, numbers, strict=True)]
 
     def on_gpu(self, model: keras.Model) -> bool:
-        return bool(jax.default_backend() != "cpu")
+        arrays = [x for x in keras_api.values_of(model.weights) if isinstance(x, jax.Array)]
+        platforms = {device.platform for x in arrays for device in x.sharding.device_set}
+        return bool((platforms or {jax.default_backend()}) - {"cpu"})
+
+    def spans_processes(self, model: keras.Model) -> bool:
+        return bool(jax.process_count() > 1)
 
     def peak_during(self, work: Callable[[], object]) -> float:
         """JAX can't reset its mark, so this is the most so far."""
         work()
         peaks = (device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
         return float(max(peaks) / 2**20)
+
+
+class JaxSnapshots(Snapshots):
+    def traced(self, function: Callable[..., Any]) -> Any:
+        return jax.jit(function)

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python.distribute import values
 from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import config
@@ -21,13 +22,16 @@ _PLAIN_VARIABLES = (
 _EXPORTERS = ("keras.src.export", "tensorflow.lite", "tensorflow.python.saved_model", "tf2onnx")
 
 
-def converter() -> str:
-    """Who will rewrite the trace. Only the call stack tells: exporters trace before they save."""
-    modules = set()
+def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        modules.add(str(frame.f_globals.get("__name__")))
+        yield frame
         frame = frame.f_back
+
+
+def converter() -> str:
+    """Who will rewrite the trace. Only the call stack tells: exporters trace before they save."""
+    modules = {str(frame.f_globals.get("__name__")) for frame in _frames()}
     if save_context.in_save_context() or any(name.startswith(_EXPORTERS) for name in modules):
         return "traced for export"
     vectorized = any(name.startswith("tensorflow.python.ops.parallel_for") for name in modules)
@@ -42,10 +46,45 @@ def _graphs() -> Iterator[Any]:
         graph = graph.outer_graph
 
 
+def innermost_function() -> Any:
+    """The graph of the function being traced, and not that of a branch or a loop in it."""
+    return next((g for g in _graphs() if not getattr(g, "is_control_flow_graph", False)), None)
+
+
 def in_keras_step() -> bool:
     """Whether the function being traced is Keras' own, whose traces no user gets hold of."""
-    functions = (g for g in _graphs() if not getattr(g, "is_control_flow_graph", False))
-    return str(getattr(next(functions, None), "name", "")).startswith("one_step_on_data")
+    return str(getattr(innermost_function(), "name", "")).startswith("one_step_on_data")
+
+
+def overrides_gradients() -> bool:
+    return any(graph._gradient_override_map for graph in _graphs())
+
+
+class _CacheByCompiler(function_cache.FunctionCache):
+    """A function's traces, with those for XLA apart from those that may hold our ops."""
+
+    __slots__ = ()
+
+    def lookup(self, function_type: Any, context: Any = None) -> Any:
+        if not tf.executing_eagerly() and not in_xla_context():
+            retrace_under_xla()  # the caller's trace is about to hold this one
+        return super().lookup(function_type, _marked(context))
+
+    def add(self, fn: Any, context: Any = None) -> None:
+        super().add(fn, _marked(context))
+
+
+def _marked(context: Any) -> Any:
+    return context._replace(context=("XLA", context.context)) if in_xla_context() else context
+
+
+def retrace_under_xla() -> None:
+    """Has each function that is being traced now be traced anew if XLA ever comes to call it."""
+    for frame in _frames():
+        if frame.f_code.co_name == "_maybe_define_function":
+            cache = getattr(frame.f_locals.get("tracing_options"), "function_cache", None)
+            if type(cache) is function_cache.FunctionCache:
+                cache.__class__ = _CacheByCompiler
 
 
 def forbid_saving(message: str) -> None:

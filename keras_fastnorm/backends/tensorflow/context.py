@@ -9,25 +9,51 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_fastnorm import cudnn
 from keras_fastnorm.backends.tensorflow import compat
 from keras_fastnorm.ops.kernels import Context
 
 
-def context(operands: Sequence[Any], training: bool) -> Context:
-    compiled = saved = ""
-    if not tf.executing_eagerly():
+def context(inputs: Sequence[Any], training: bool) -> Context:
+    compiled = observed = ""
+    traces = not tf.executing_eagerly()
+    if traces:
         compiled = _compiler() or compat.converter()
-        if not training and not compat.in_keras_step():
-            saved = "a traced inference call, which may be exported"
-    return Context(compiled, saved, all(map(on_cpu, operands)), compat.tape_is_recording())
+        if compat.overrides_gradients():
+            observed = "a gradient is overridden"
+        elif not training and not compat.in_keras_step():
+            observed = "a traced inference call, which may be exported"
+        if not compiled and not observed:
+            compat.retrace_under_xla()
+    is_on_cpu = all(map(on_cpu, inputs))
+    state = replicas(), compat.op_determinism(), cudnn.persistent_by_default()
+    # An eager tape keeps every op's output, so to recompute one would save nothing.
+    differentiated = compat.tape_is_recording()
+    return Context(compiled, observed, is_on_cpu, differentiated, traces, traces, state=state)
+
+
+def learning(inputs: Sequence[Any]) -> tuple[bool, ...]:
+    """A tape also watches the variables of frozen layers, but no one asks for their gradients."""
+    if not compat.tape_is_recording():
+        return (False,) * len(inputs)
+    is_variable = keras.Variable, tf.Variable
+    return tuple(
+        x.trainable if isinstance(x, is_variable) else compat.is_taped([x]) for x in inputs
+    )
+
+
+def shape_of(x: Any) -> tuple[int | None, ...] | None:
+    return None if x.shape.rank is None else tuple(x.shape)
 
 
 def is_tracing() -> bool:
     return not tf.executing_eagerly()
 
 
-def in_this_trace(tensor: Any) -> bool:
-    return tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
+def as_users_code(function: Any) -> Any:
+    """AutoGraph converts a `call` that a `tf.function` reaches without passing through Keras."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
 
 
 def _compiler() -> str:

@@ -1,6 +1,6 @@
 """TensorFlow's own 2D convolution, with a backward pass that keeps less.
 
-It makes its input again from what the norm before it keeps, which takes one quick pass. So a norm
+It recomputes its input from what the norm before it keeps, which takes one quick pass. So a norm
 and a convolution keep one tensor instead of two.
 """
 
@@ -9,26 +9,29 @@ from typing import Any
 import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import calls, compat
-from keras_fastnorm.native.norms import Normalization
+from keras_fastnorm.graph.types import Node
+from keras_fastnorm.ops import launches
 from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.producer import Produced
+from keras_fastnorm.ops.tensors import dtype_of, read
 
 
-def applies(conv: Conv, context: Context) -> bool:
-    recipe, padded = conv.recipe, any(axis.before or axis.after for axis in conv.axes)
-    if conv.windows is None or conv.depthwise or padded or not context.differentiated:
+def applies(node: Node, context: Context) -> bool:
+    op, (x, kernel, *_), prologue = node.op, node.inputs, launches.split(node.op, node.inputs)[1]
+    if not prologue or not prologue[1] or prologue[-1] or not op.is_bare(node.inputs):
         return False
-    normalizes = recipe is not None and recipe.mean is not None and recipe.gate is None
+    plain = op.layout == "plain" and not any(axis.before or axis.after for axis in op.axes)
     # A frozen layer's backward pass doesn't need its input.
-    return normalizes and getattr(conv.kernel, "trainable", True)
+    return plain and op.windows(x, kernel) is not None and kernel.learns
 
 
-def forward(conv: Conv) -> Produced:
-    x, recipe, parameters = conv.x, conv.recipe, conv.parameters()
-    assert recipe is not None
-    weights, strides = parameters[0], [1, *(axis.stride for axis in conv.axes), 1]
-    options = {"strides": strides, "padding": "SAME" if conv.same else "VALID"}
+def forward(op: Conv, *inputs: Any) -> list[Any]:
+    (x, *own), prologue = launches.split(op, inputs)
+    assert op.prologue is not None
+    norm = launches.norm_of(op.prologue)
+    parameters = [read(weight, dtype_of(x)) for weight in own[:2] if weight is not None]
+    weights, strides = parameters[0], [1, *(axis.stride for axis in op.axes), 1]
+    options = {"strides": strides, "padding": "SAME" if op.same else "VALID"}
 
     def product(x: Any, weights: Any, bias: Any = None) -> tf.Tensor:
         y = tf.raw_ops.Conv2D(input=x, filter=weights, **options)
@@ -36,10 +39,10 @@ def forward(conv: Conv) -> Produced:
 
     def gradient(dy: Any) -> list[Any]:
         dy = tf.convert_to_tensor(dy)
-        request = Normalization(-1, *recipe.steps).forward(*recipe.tensors[:6])
+        launch = norm.forward(*prologue[:6])
         # To a tape that takes second derivatives it is x, whatever that tape saw of the norm.
         # If it did not wait for dy, a graph would make it at once, or merge it with the first.
-        again = compat.with_gradient(lambda _: calls.run(request, [dy])[0], [x], lambda d: [d])
+        again = compat.with_gradient(lambda _: calls.run(launch, [dy])[0], [x], lambda d: [d])
         dweights = tf.raw_ops.Conv2DBackpropFilter(
             input=again, filter_sizes=weights.shape, out_backprop=dy, **options
         )
@@ -51,4 +54,4 @@ def forward(conv: Conv) -> Produced:
             )
         return [dx, dweights, tf.raw_ops.BiasAddGrad(out_backprop=dy)][: 1 + len(parameters)]
 
-    return Produced(compat.with_gradient(product, [x, *parameters], gradient))
+    return [op.activation(compat.with_gradient(product, [x, *parameters], gradient))]

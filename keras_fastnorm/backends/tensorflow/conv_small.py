@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_fastnorm.graph.types import Node
 from keras_fastnorm.ops.conv import Conv
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.producer import Produced
+from keras_fastnorm.ops.tensors import dtype_of, read
 from keras_fastnorm.ops.windows import Window
 
 
@@ -27,38 +28,42 @@ def _axis(window: Window) -> _Axis:
     return _Axis(slice(first, end), (before - first, max(span + end - before - size, 0)))
 
 
-def applies(conv: Conv, context: Context) -> bool:
-    small = any(window.inputs < window.kernel for window in conv.windows or ())
+def applies(node: Node, context: Context) -> bool:
+    op = node.op
+    small = any(window.inputs < window.kernel for window in op.windows(*node.inputs[:2]) or ())
     # Zeros of its own might leave no tap that meets the input.
-    small = small and not any(axis.before or axis.after for axis in conv.axes)
-    return small and not conv.depthwise and not context.compiled
+    small = small and not any(axis.before or axis.after for axis in op.axes)
+    bare = op.layout == "plain" and op.is_bare(node.inputs) and op.prologue is None
+    return small and bare and not context.compiled
 
 
-def has_one_output(conv: Conv, context: Context) -> bool:
-    return applies(conv, context) and all(w.outputs == 1 for w in conv.windows or ())
+def has_one_output(node: Node, context: Context) -> bool:
+    return applies(node, context) and node.outputs[0].shape[1:3] == (1, 1)
 
 
-def _parameters(conv: Conv) -> list[Any]:
-    kernel, *bias = conv.parameters()
-    rows, columns = (_axis(window).taps for window in conv.windows or ())
-    size = [rows.stop - rows.start, columns.stop - columns.start]
+def _trimmed(op: Conv, x: Any, kernel: Any) -> tuple[Any, list[_Axis]]:
+    rows, columns = axes = [_axis(window) for window in op.windows(x, kernel) or ()]
+    size = [rows.taps.stop - rows.taps.start, columns.taps.stop - columns.taps.start]
+    kernel = read(kernel, dtype_of(x))
     if size != list(kernel.shape[:2]):
-        kernel = tf.slice(kernel, [rows.start, columns.start, 0, 0], [*size, -1, -1])
-    return [kernel, *bias]
+        kernel = tf.slice(kernel, [rows.taps.start, columns.taps.start, 0, 0], [*size, -1, -1])
+    return kernel, axes
 
 
-def padded(conv: Conv) -> Produced:
-    kernel, *bias = _parameters(conv)
-    x = tf.pad(conv.x, [(0, 0), *(_axis(w).padding for w in conv.windows or ()), (0, 0)])
-    y = tf.nn.conv2d(x, kernel, [axis.stride for axis in conv.axes], "VALID")
-    return Produced(keras.ops.add(y, *bias) if bias else y)
+def _finished(op: Conv, y: Any, bias: Any) -> list[Any]:
+    return [op.activation(y if bias is None else keras.ops.add(y, read(bias, dtype_of(y))))]
 
 
-def product(conv: Conv) -> Produced:
-    x, (kernel, *bias) = conv.x, _parameters(conv)
+def padded(op: Conv, x: Any, kernel: Any, bias: Any, *_: Any) -> list[Any]:
+    kernel, axes = _trimmed(op, x, kernel)
+    x = tf.pad(x, [(0, 0), *(axis.padding for axis in axes), (0, 0)])
+    return _finished(op, tf.nn.conv2d(x, kernel, [axis.stride for axis in op.axes], "VALID"), bias)
+
+
+def product(op: Conv, x: Any, kernel: Any, bias: Any, *_: Any) -> list[Any]:
+    kernel = _trimmed(op, x, kernel)[0]
     if kernel.shape[:2] != x.shape[1:3]:  # a stride may step over the map's far side
         x = x[:, : kernel.shape[0], : kernel.shape[1]]
     inputs, filters = math.prod(kernel.shape[:3]), kernel.shape[3]
     y = tf.matmul(tf.reshape(x, [-1, inputs]), tf.reshape(kernel, [inputs, filters]))
-    y = tf.reshape(y, [-1, 1, 1, filters])
-    return Produced(keras.ops.add(y, *bias) if bias else y)
+    return _finished(op, tf.reshape(y, [-1, 1, 1, filters]), bias)

@@ -1,12 +1,13 @@
 """TensorFlow's devices and their memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_fastnorm.backends.base import Devices
+from keras_fastnorm.backends.base import Devices, Snapshots
 from keras_fastnorm.backends.tensorflow import binding, compat
 from keras_fastnorm.compat import trainer_api
 
@@ -30,7 +31,8 @@ class TensorFlowDevices(Devices):
         return compat.onednn_is_on()
 
     def on_gpu(self, model: keras.Model) -> bool:
-        return any("GPU:" in variable.value.device for variable in model.weights)
+        places = ["GPU:" in variable.value.device for variable in model.weights]
+        return any(places) if places else bool(self.gpus())
 
     def spans_processes(self, model: keras.Model) -> bool:
         return trainer_api.spans_workers(model.distribute_strategy)
@@ -44,3 +46,12 @@ class TensorFlowDevices(Devices):
             tf.config.experimental.reset_memory_stats(name)
         work()
         return float(max(tf.config.experimental.get_memory_info(n)["peak"] for n in names) / 2**20)
+
+
+class TensorFlowSnapshots(Snapshots):
+    def traced(self, function: Callable[..., Any]) -> Any:
+        return tf.function(function, autograph=False)
+
+    def parts(self, variable: keras.Variable) -> Sequence[Any]:
+        value = variable.value
+        return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]

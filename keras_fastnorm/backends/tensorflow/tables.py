@@ -8,80 +8,72 @@ import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import (
     all_reduce,
+    batch_norm_framework,
+    batch_norm_native,
     binding,
     calls,
     context,
     conv_framework,
     conv_small,
-    norm_framework,
-    norm_native,
-    norm_sync,
+    replica_statistics,
     update_batch,
     update_framework,
     update_native,
 )
-from keras_fastnorm.native import library, tables
-from keras_fastnorm.ops import kernels, norm_reference, update
-from keras_fastnorm.ops.conv import SMALL_MAP, Conv
-from keras_fastnorm.ops.kernels import Kernel
-from keras_fastnorm.ops.norm import Norm, Normalized, NormKernel, fused_obstacle
-from keras_fastnorm.ops.producer import ProducerKernel
+from keras_fastnorm.graph.types import Node
+from keras_fastnorm.native import kernels as native
+from keras_fastnorm.native import library
+from keras_fastnorm.ops import kernels, portable, update
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.moving_average import MovingAverage
 from keras_fastnorm.ops.update import UpdateKernel
+from keras_fastnorm.ops.windows import SMALL_MAP
 
 _NATIVE: dict[str, Any] = {"cpu_only": True, "unavailable": binding.problem}
-_SMALL: dict[str, Any] = {"cpu_only": True, "plain": True}
+_small = functools.partial(Kernel, "portable", cpu_only=True, plain=True)
 
 
-def _portable_norm(norm: Norm) -> Normalized:
-    y, epilogue = norm_reference.normalized(norm, norm_sync.find_merge), norm.epilogue
-    # An inference graph may be exported, and should hold no more than stock's would.
-    if epilogue.residual is None or epilogue.may_broadcast or not norm.called_for_training:
-        return Normalized(epilogue(y))
-    # Unlike `+`, this fails when run if sizes unknown while tracing would broadcast.
-    return Normalized(epilogue.activation(tf.add_n([y, epilogue.residual])))
+def _spans_replicas(node: Node, _: Context) -> bool:
+    return bool(node.op.synchronized and context.replicas() > 1)
 
 
-NORMS = (
-    NormKernel(
-        "native",
-        norm_native.forward,
-        obstacle=fused_obstacle,
-        extend=norm_native.extend,
-        **_NATIVE,
-    ),
-    NormKernel("framework", norm_framework.forward, obstacle=norm_framework.obstacle),
-    NormKernel("portable", _portable_norm, plain=True),
-)
-
-PRODUCERS = tables.rows(calls.BINDING, lambda: library.require().isa, "TensorFlow", **_NATIVE)
-PRODUCERS[Conv] = (
-    ProducerKernel(
-        "portable",
-        conv_small.product,
-        conv_small.has_one_output,
-        note=f"{SMALL_MAP}: a matrix product",
-        **_SMALL,
-    ),
-    ProducerKernel(
-        "portable",
-        conv_small.padded,
-        conv_small.applies,
-        note=f"{SMALL_MAP}: padded first",
-        **_SMALL,
-    ),
-    *PRODUCERS[Conv],
-    ProducerKernel("framework", conv_framework.forward, conv_framework.applies),
+KERNELS = kernels.joined(
+    {
+        BatchNorm: [Kernel("native", batch_norm_native.synchronized, _spans_replicas, **_NATIVE)],
+        MovingAverage: [Kernel("native", batch_norm_native.move, **_NATIVE)],
+        Conv: [
+            _small(
+                conv_small.product, conv_small.has_one_output, note=f"{SMALL_MAP}: a matrix product"
+            ),
+            _small(conv_small.padded, conv_small.applies, note=f"{SMALL_MAP}: padded first"),
+        ],
+    },
+    native.table(calls.apply, calls.run, lambda: library.require().isa, "TensorFlow", **_NATIVE),
+    {
+        BatchNorm: [
+            Kernel(
+                "framework",
+                batch_norm_framework.forward,
+                unsupported=batch_norm_framework.unsupported,
+            )
+        ],
+        Conv: [Kernel("framework", conv_framework.forward, conv_framework.applies)],
+    },
+    # Unlike `+`, `add_n` fails when run if sizes that were unknown while tracing differ.
+    portable.table(calls.with_gradient, replica_statistics.find_merge, lambda *xs: tf.add_n(xs)),
 )
 
 UPDATES = (
     UpdateKernel(
         "native",
         update_native.forward,
-        obstacle=functools.partial(update_batch.obstacle, natively=True),
+        unsupported=functools.partial(update_batch.unsupported, natively=True),
         whole_step=update_native.whole_step,
         **_NATIVE,
     ),
-    UpdateKernel("framework", update_framework.forward, obstacle=update_batch.obstacle),
+    UpdateKernel("framework", update_framework.forward, unsupported=update_batch.unsupported),
     UpdateKernel("portable", update.reference, plain=True),
 )
 

@@ -82,9 +82,9 @@ def takes_slices(optimizer: keras.Optimizer) -> bool:
     )
 
 
-def obstacle(step: Step, _: Context, natively: bool = False) -> str:
+def unsupported(step: Step, _: Context, natively: bool = False) -> str:
     """Why none of a step can be fused, or an empty string."""
-    if reason := update.fused_obstacle(step):
+    if reason := update.own_update(step):
         return reason
     if tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()

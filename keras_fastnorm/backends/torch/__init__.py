@@ -5,32 +5,31 @@ from typing import Any
 
 import torch
 
-from keras_fastnorm.backends.base import Backend, Eager
+from keras_fastnorm.backends.base import Backend
 from keras_fastnorm.backends.torch import (
+    batch_norm,
     binding,
     compat,
     context,
     conv,
     devices,
     functions,
-    launch,
-    moving,
-    norm,
-    norm_fused,
-    norm_trial,
+    moving_average,
     profiler,
-    sample_norm_trial,
-    trials,
     update,
     update_fused,
-    update_trial,
 )
-from keras_fastnorm.native import tables
-from keras_fastnorm.ops import norm_reference
+from keras_fastnorm.backends.torch.triton import kernels as triton
+from keras_fastnorm.backends.torch.triton import launch, norm_trials, trials, update_trial
+from keras_fastnorm.native import kernels as native
+from keras_fastnorm.ops import portable, tensors
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.cancelled_bias import CancelledBiases
 from keras_fastnorm.ops.conv import Conv
-from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.norm import NormKernel
-from keras_fastnorm.ops.producer import ProducerKernel, SampleNorm
+from keras_fastnorm.ops.copy import Copy
+from keras_fastnorm.ops.kernels import Context, Kernel, joined
+from keras_fastnorm.ops.moving_average import MovingAverage
+from keras_fastnorm.ops.sample_norm import SampleNorm
 from keras_fastnorm.ops.update import UpdateKernel, reference
 
 _NATIVE: dict[str, Any] = {"unavailable": binding.problem, "compiles": True, "cpu_only": True}
@@ -39,77 +38,91 @@ _TRITON: dict[str, Any] = {
     "unavailable": launch.unavailable,
     "compiles": True,
 }
+NATIVE_RUNS = functions.runs_of("native", binding.call)
+tensors.note_dtypes({getattr(torch, name): name for name in ("float32", "float16", "bfloat16")})
 
 
-def _on_a_cpu(spec: Any, here: Context) -> bool:
+def _run_natively(launch: Any, after: Any = ()) -> list[Any]:
+    return NATIVE_RUNS[compat.is_under_dynamo()](launch)
+
+
+def _on_a_cpu(work: Any, here: Context) -> bool:
     """Even a forced route must not hand them a GPU's memory."""
     return here.on_cpu
 
 
-_PRODUCERS = tables.rows(
-    functions.NATIVE,
-    binding.isa,
-    "PyTorch",
-    context.producer_obstacle,
-    applies=_on_a_cpu,
-    **_NATIVE,
-)
-_PRODUCERS[Conv] += (
-    ProducerKernel(
-        "framework", conv.forward, conv.applies, conv.obstacle, compiles=True, bias_is_a_pass=True
+def _is_eager(work: Any, here: Context) -> bool:
+    return not (here.compiled or here.observed or here.unusual)
+
+
+_KERNELS = joined(
+    native.table(
+        *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa, "PyTorch"),
+        unsupported=context.unsupported,
+        **_NATIVE,
     ),
-)
-_PRODUCERS[SampleNorm] += (
-    ProducerKernel(
-        "triton",
-        sample_norm_trial.forward,
-        obstacle=sample_norm_trial.obstacle,
-        ends_blocks=True,
-        **_TRITON,
-    ),
+    {
+        BatchNorm: [
+            Kernel("triton", triton.batch_norm, unsupported=norm_trials.unsupported, **_TRITON),
+            Kernel("framework", batch_norm.forward, unsupported=batch_norm.unsupported),
+        ],
+        SampleNorm: [
+            Kernel("triton", triton.apply, unsupported=norm_trials.unsupported, **_TRITON)
+        ],
+        Conv: [Kernel("framework", conv.forward, conv.applies, context.unsupported, compiles=True)],
+        MovingAverage: [Kernel("framework", moving_average.forward, compiles=True)],
+        CancelledBiases: [Kernel("framework", batch_norm.cancelled_biases, _is_eager)],
+        Copy: [Kernel("framework", lambda op, x: [compat.lazy_copy(x)], _is_eager)],
+    },
+    portable.table(functions.with_gradient),
 )
 
 BACKEND = Backend(
-    norms=(
-        NormKernel("native", norm_fused.natively, _on_a_cpu, norm_fused.obstacle, **_NATIVE),
-        NormKernel("triton", norm_fused.by_triton, obstacle=norm_trial.obstacle, **_TRITON),
-        NormKernel("framework", norm.forward, obstacle=norm.obstacle),
-        NormKernel("portable", norm_reference.forward, plain=True),
-    ),
-    producers=_PRODUCERS,
+    kernels=_KERNELS,
     updates=(
         UpdateKernel(
             "native",
             partial(update_fused.forward, True),
             _on_a_cpu,
-            update_fused.obstacle,
+            update_fused.unsupported,
             whole_step=partial(update_fused.whole_step, True),
             **_NATIVE,
         ),
         UpdateKernel(
             "triton",
             partial(update_fused.forward, False),
-            obstacle=update_trial.obstacle,
+            unsupported=update_trial.unsupported,
             whole_step=partial(update_fused.whole_step, False),
             **_TRITON,
         ),
-        UpdateKernel("framework", update.forward, update.applies, update.obstacle),
+        UpdateKernel("framework", update.forward, update.applies, update.unsupported),
         UpdateKernel(
-            "framework", reference, obstacle=update.foreach_obstacle, note="Keras' own foreach ops"
+            "framework",
+            reference,
+            unsupported=update.foreach_unsupported,
+            note="Keras' own foreach ops",
         ),
         UpdateKernel("portable", reference, plain=True),
     ),
+    pullback=functions.pullback,
     all_finite=update.all_finite,
     native_problem=binding.problem,
     facts=trials.facts,
     context=context.context,
+    learning=context.learning,
+    shape_of=context.shape_of,
+    stand_in=context.stand_in,
+    names_ops=lambda: profiler.PROFILER.is_on,
     is_compiling=torch.compiler.is_compiling,
-    constant=torch.compiler.assume_constant_result,
+    reads_python=compat.is_under_dynamo,
+    constant=compat.constant,
     is_hooked=compat.is_hooked,
-    are_all_hooked=compat.are_all_hooked,
+    watcher_of_all=context.watcher_of_all,
     no_gradients=torch.no_grad,
+    clear_gradients=compat.clear_gradients,
     compiler="torch.compile",
-    eager=Eager(context.situation, context.signature, moving.Backlog, compat.clear_gradients),
+    changes_in_place=True,
     devices=devices.TorchDevices(),
     profiler=profiler.PROFILER,
+    snapshots=devices.TorchSnapshots(),
 )

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +13,12 @@ from torch import Tensor
 from keras_fastnorm import cgroups
 from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.native import library
-from keras_fastnorm.native.requests import Request
+from keras_fastnorm.ops.base import Attributes
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4}
 _OTHER_DTYPE = 3
 
-# An attribute of a gradient that only the norm which gets it next can see.
-SPARE = "_keras_fastnorm_spare"
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 @torch.compiler.assume_constant_result
@@ -34,42 +35,35 @@ def isa() -> str:
 
 @functools.cache
 def _library() -> tuple[library.Library, int]:
-    core = library.require()
+    """And the most threads that can run at once."""
+    core, team = library.require(), getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None)
     # OpenMP's threads spin after each of PyTorch's ops, so ours would fight them for the cores.
-    core.borrow_team(getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None))
-    return core, cgroups.cores()
+    core.borrow_team(team)
+    # OpenMP may have bound this thread to one core, and its others to theirs.
+    return core, cgroups.cores(by_affinity=team is None)
 
 
-def run(request: Request, after: Sequence[Any] = (), spare: Tensor | None = None) -> list[Tensor]:
-    """`spare` becomes the first output. Memory that has just been used is quicker to write."""
-    made = new_outputs(request) if spare is None else [spare, *new_outputs(request, 1)]
-    call(request.name, request.inputs, made, request.numbers, request.text)
-    return made
-
-
-def new_outputs(request: Request, first: int = 0) -> list[Tensor]:
-    new = request.inputs[0].new_empty
-    return [
-        new(y.shape, dtype=y.dtype and getattr(torch, y.dtype)) for y in request.outputs[first:]
-    ]
-
-
-def call(
-    name: str, inputs: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[float], text: str
-) -> None:
+def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Attributes) -> None:
     """Writes into `outputs`. An input that is left out is None."""
-    absent = sum(1 << index for index, x in enumerate(inputs) if x is None)
-    inputs = [x for x in inputs if x is not None]
-    for x in (*inputs, *outputs):
+    absent, dense = 0, []
+    for index, x in enumerate(inputs):
+        if x is None:
+            absent |= 1 << index
+        else:
+            dense += (x,)
+    for x in (*dense, *outputs):
         if not x.is_cpu or x.layout != torch.strided:
             raise ValueError(f"Expected dense tensors on the CPU. Received: {x.layout}, {x.device}")
-    if not all(map(Tensor.is_contiguous, outputs)):
+    if False in map(Tensor.is_contiguous, outputs):
         raise ValueError(f"Expected `{name}` to write into contiguous tensors.")
-    dense = [x.resolve_neg().contiguous() for x in inputs]
+    dense = [*map(Tensor.contiguous, map(Tensor.resolve_neg, dense))]
     core, cores = _library()
     core.set_threads(min(torch.get_num_threads(), cores))
-    core.call(name, _buffers(dense), _buffers(outputs), numbers, text, absent)
+    buffers = _buffers(dense, compat.address_to_read), _buffers(outputs, Tensor.data_ptr)
+    core.call(name, *buffers, attributes, absent)
 
 
-def _buffers(tensors: Sequence[Tensor]) -> list[library.Buffer]:
-    return [(x.data_ptr(), x.shape, _DTYPES.get(x.dtype, _OTHER_DTYPE)) for x in tensors]
+def _buffers(tensors: Sequence[Tensor], address: Any) -> Any:
+    """By `map`, since a step makes thousands of these."""
+    dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(_OTHER_DTYPE))
+    return zip(map(address, tensors), map(_SHAPE, tensors), dtypes, strict=True)

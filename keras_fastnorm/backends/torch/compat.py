@@ -1,6 +1,10 @@
 """Private names of PyTorch, checked on 2.13."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import itertools
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +21,12 @@ foreach = _Foreach()
 
 # Makes a GPU the current one, and gives the one that was. A negative index does nothing.
 exchange_device = torch.cuda._exchange_device
+# Goes back to one, and opens no context on it.
+return_to_device = torch.cuda._maybe_exchange_device
+# Unlike `data_ptr`, it doesn't make a lazy copy real.
+address_to_read = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 EXTENSION = torch._C.__file__  # the library that links all others
 is_autocasting = torch._C._is_any_autocast_enabled
-has_storage = torch._C._has_storage  # which a tensor under `vmap` lacks
 
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -29,7 +36,7 @@ _GLOBAL_HOOKS = [f"_global{name}" for name in _HOOKS]
 def is_hooked(module: torch.nn.Module) -> bool:
     """Whether PyTorch does more around a module's call than run Keras' `forward`."""
     own = map(vars(module).get, (*_HOOKS, "forward", "_compiled_call_impl"))
-    return any(own) or are_all_hooked()
+    return any(own)
 
 
 def are_all_hooked() -> bool:
@@ -49,6 +56,53 @@ def is_under_dynamo() -> bool:
     if torch.compiler.is_compiling():
         return True
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has the compiler call a function for real. It can guard the result only in an attribute."""
+    results, numbers = types.SimpleNamespace(), itertools.count()
+
+    @torch.compiler.assume_constant_result
+    def stored(*arguments: Any) -> str:
+        name = f"{function.__name__}{next(numbers)}"
+        setattr(results, name, function(*arguments))
+        return name
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return getattr(results, stored(*arguments))
+        return _untraced(function)(*arguments) if is_under_dynamo() else function(*arguments)
+
+    return call
+
+
+_untraced = functools.cache(torch.compiler.disable)
+
+
+def has_modes() -> bool:
+    """Whether a mode sees each op, as a tracer's or a counter's does. A default device's doesn't."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def is_plain_backward(dy: torch.Tensor, skip: torch.Tensor | None) -> bool:
+    """Whether no one records, watches or batches the ops of this backward pass."""
+    if torch.is_grad_enabled() or has_modes():
+        return False
+    return bool(torch._C._has_storage(dy) and (skip is None or torch._C._has_storage(skip)))
+
+
+def lazy_copy(x: torch.Tensor) -> torch.Tensor:
+    """It shares x's memory until either is written to. A leaf's memory may be another library's."""
+    if x.grad_fn is not None:
+        with contextlib.suppress(RuntimeError):  # as for memory that oneDNN has allocated
+            return torch._lazy_clone(x)
+    return x.clone()
 
 
 def quick_apply(function: type) -> Any:
@@ -86,3 +140,11 @@ def uncorrected_adam(
         amsgrad=len(state) > 2,
         maximize=False,
     )
+
+
+def batch_norm(x: Any, gamma: Any, beta: Any, mean: Any, variance: Any, epsilon: float) -> Any:
+    """With no mean it trains, and also gives the batch's mean and 1 / deviation."""
+    arguments = x, gamma, beta, mean, variance, mean is None, 0.0, epsilon
+    if x.is_cpu:  # where there is nothing to choose from
+        return torch.native_batch_norm(*arguments)
+    return torch._batch_norm_impl_index(*arguments, torch.backends.cudnn.enabled)[:3]

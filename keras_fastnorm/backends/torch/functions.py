@@ -1,5 +1,6 @@
-"""Puts a function of requests under autograd and the compiler."""
+"""Puts an op's launches under autograd and the compiler."""
 
+import ast
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,93 +9,106 @@ import keras
 import torch
 from torch import Tensor
 
-from keras_fastnorm.backends.torch import binding, compat
-from keras_fastnorm.native import plain, requests
-from keras_fastnorm.native.requests import SUM, Application, Request, Run, Upstream
+from keras_fastnorm.backends.torch import compat
+from keras_fastnorm.ops import launches
+from keras_fastnorm.ops.base import Attributes, Launch, Op, Run, Upstream
 from keras_fastnorm.ops.kernels import Withdrawn
 
-Runs = tuple[Run, Run]  # a way to run requests at once, and the same as an op for a compiler
+# (name, inputs, outputs, attributes) runs a kernel, which writes into the outputs.
+Call = Callable[[str, Sequence[Any], Sequence[Tensor], Attributes], None]
+Runs = tuple[Run, Run]  # a way to run launches at once, and the same as an op for a compiler
+# An attribute of a gradient that only the op which gets it next can see, and so may overwrite.
+_PRIVATE = "_keras_fastnorm_private"
 
 
-def bound_to(runs: Runs) -> requests.Binding:
-    return requests.Binding(functools.partial(_apply, runs), _differentiates)
+def runs_of(name: str, call: Call) -> Runs:
+    return functools.partial(_run, call), _as_an_op(name, call)
 
 
-def _differentiates(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def _run(call: Call, launch: Launch, after: Sequence[Any] = ()) -> list[Tensor]:
+    new, outputs = launch.inputs[0].new_empty, [None] * len(launch.outputs)
+    for source, target in launch.overwrites:  # memory that has just been used is quicker to write
+        if launch.inputs[source].__dict__.pop(_PRIVATE, False) and target == 0:
+            outputs[target] = launch.inputs[source]
+    made = [
+        y if y is not None else new(shape, dtype=dtype and _DTYPES[dtype])
+        for y, (shape, dtype) in zip(outputs, launch.outputs, strict=True)
+    ]
+    call(launch.name, launch.inputs, made, launch.attributes)
+    return made
 
 
-def _apply(runs: Runs, application: Application, operands: Sequence[Any]) -> tuple[Any, Any]:
+_DTYPES = {"float32": torch.float32, "uint8": torch.uint8}
+
+
+def apply(runs: Runs, op: Op, *inputs: Any) -> Sequence[Any]:
     if compat.is_under_dynamo():
-        # A compiler chooses for itself what to keep, and sums gradients in its own loops.
-        operands = application.split(operands)[0]
-        application = Application(application.function, None, application.sums, application.sums)
-        outputs = _Compiled.apply(runs[1], application, *operands)
-    elif _differentiates(operands):
-        outputs = _eager(runs, application, *operands)
-    else:
-        outputs = runs[0](application.request(operands, prunes=False))
-    return (outputs[:-1], outputs[-1]) if application.passes_on else (outputs, None)
+        return _Compiled.apply(runs[1], op, *inputs)
+    if torch.is_grad_enabled() and [x for x in inputs if x is not None and x.requires_grad]:
+        return _eager(runs, op, *inputs)
+    outputs = runs[0](launches.forward(op, inputs, prunes=False))
+    return [*outputs, inputs[0]] if op.returns_x else outputs
 
 
-def _forward(ctx: Any, run: Run, application: Application, operands: Any, needed: Any) -> tuple:
-    outputs = run(application.request(operands, prunes=False))
-    ctx.application, ctx.shape, ctx.needed = application, tuple(operands[0].shape), needed
-    ctx.save_for_backward(*application.keep(operands, outputs, needed))
-    ctx.mark_non_differentiable(*outputs[1 : SUM if application.sums else None])
-    aliases = application.passes_on and not application.sums
-    return (*outputs, operands[0].view_as(operands[0])) if aliases else tuple(outputs)
+def _forward(ctx: Any, run: Run, op: Op, inputs: Any, needed: Any) -> tuple:
+    outputs = run(launches.forward(op, inputs, prunes=False))
+    ctx.op, ctx.shape, ctx.needed = op, tuple(inputs[0].shape), needed
+    ctx.save_for_backward(*launches.saved(op, inputs, outputs, needed))
+    if op.returns_x:
+        outputs += [inputs[0].view_as(inputs[0])]
+    if others := outputs[1 : -1 if op.accumulates else None]:
+        ctx.mark_non_differentiable(*others)
+    return tuple(outputs)
 
 
 class _Compiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, application: Application, *operands: Any) -> tuple:
+    def forward(ctx: Any, run: Run, op: Op, *inputs: Any) -> tuple:
         ctx.run = run
-        return _forward(ctx, run, application, operands, ctx.needs_input_grad[2:])
+        return _forward(ctx, run, op, inputs, ctx.needs_input_grad[2:])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, *others: Any) -> tuple[Any, ...]:
-        up = Upstream(dy, others[-1] if ctx.application.sums else None, ctx.shape, ctx.needed)
-        return None, None, *ctx.application.backward(ctx.run, ctx.saved_tensors, up)
+        up = Upstream(dy, others[-1] if ctx.op.accumulates else None, ctx.shape, ctx.needed)
+        return None, None, *launches.backward(ctx.op, ctx.run, ctx.saved_tensors, up)
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, runs: Runs, application: Application, *operands: Any) -> tuple:
-        needed = application.split(ctx.needs_input_grad[2:])[0]
-        outputs = _forward(ctx, runs[0], application, operands, needed)
+    def forward(ctx: Any, runs: Runs, op: Op, *inputs: Any) -> tuple:
+        needed = launches.split(op, ctx.needs_input_grad[2:])[0]
+        outputs = _forward(ctx, runs[0], op, inputs, needed)
         ctx.runs, ctx.y = runs, outputs[0].shape
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
-        application, kept = ctx.application, ctx.saved_tensors  # once, as checkpointing demands
-        skip, nothing = others[-1] if application.passes_on else None, len(ctx.needs_input_grad)
+        op, saved = ctx.op, ctx.saved_tensors  # once, as checkpointing demands
+        skip, count = others[-1] if op.accumulates else None, len(ctx.needs_input_grad)
         if dy is None:
             if skip is None:
-                return (None,) * nothing
+                return (None,) * count
             dy = skip.new_zeros(ctx.y)
-        up = Upstream(dy, skip, ctx.shape, ctx.needed)
-        found = None
-        if not torch.is_grad_enabled() and all(x is None or compat.has_storage(x) for x in up[:2]):
+        up, found = Upstream(dy, skip, ctx.shape, ctx.needed), None
+        if compat.is_plain_backward(dy, skip):
             try:
-                found = application.backward(ctx.runs[compat.is_under_dynamo()], kept, up)
+                found = launches.backward(op, ctx.runs[compat.is_under_dynamo()], saved, up)
             except Withdrawn:
                 pass
             else:
-                if application.steps is not None and found[0] is not None:
-                    setattr(found[0], binding.SPARE, True)
-        if found is None:  # by ops that can be differentiated again, or mapped over a batch
-            with keras.device(str(up.dy.device)):
-                found = application.backward(run_plainly, kept, up)
-        return (None, None, *found, *[None] * nothing)[:nothing]
+                if op.prologue is not None and found[0] is not None:
+                    found[0].__dict__[_PRIVATE] = True
+        if found is None:  # by ops that can be differentiated again, mapped over a batch, or traced
+            with keras.device(str(dy.device)):
+                found = launches.backward(op, run_plainly, saved, up)
+        return (None, None, *found, *[None] * count)[:count]
 
 
 _eager = compat.quick_apply(_Eager)
 
 
-def _pullback(function: Callable[..., Any], sources: Sequence[Tensor], dy: Tensor) -> Any:
+def pullback(function: Callable[..., Any], sources: Sequence[Tensor], dy: Tensor) -> Any:
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that no gradient counts a path from one of these to another.
@@ -105,15 +119,31 @@ def _pullback(function: Callable[..., Any], sources: Sequence[Tensor], dy: Tenso
     return torch.autograd.grad(y, sources, dy, create_graph=again)
 
 
-def run_plainly(request: Request, after: Sequence[Any] = ()) -> list[Any]:
-    return plain.run(_pullback, request)
+def run_plainly(launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
+    return launches.run_plainly(pullback, launch)
 
 
-def as_an_op(name: str, call: Callable[..., None]) -> Run:
-    """A compiler can't see into a kernel, so it gets each request as an op that changes nothing."""
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Any, gradient: Any, x: Tensor, scale: Tensor) -> Tensor:
+        ctx.gradient, ctx.scale = gradient, scale
+        y: Tensor = function(x)
+        return y.view_as(y) if y is x else y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        return None, None, ctx.gradient(dy, ctx.scale), None
+
+
+def with_gradient(function: Any, gradient: Any, x: Tensor, scale: Tensor) -> Any:
+    return _WithGradient.apply(function, gradient, x, scale)
+
+
+def _as_an_op(name: str, call: Call) -> Run:
+    """A compiler can't see into a kernel, so it gets each launch as an op that changes nothing."""
 
     def empty(like: Tensor, sizes: list[int], ranks: list[int], dtypes: str) -> list[Tensor]:
-        rest, kinds = iter(sizes), [getattr(torch, word, None) for word in dtypes.split()]
+        rest, kinds = iter(sizes), map(_DTYPES.get, dtypes.split())
         shapes = [[next(rest) for _ in range(rank)] for rank in ranks]
         return [like.new_empty(s, dtype=kind) for s, kind in zip(shapes, kinds, strict=True)]
 
@@ -121,26 +151,29 @@ def as_an_op(name: str, call: Callable[..., None]) -> Run:
     def op(
         kernel: str,
         inputs: list[Tensor | None],
-        numbers: list[float],
-        text: str,
+        attributes: str,
         sizes: list[int],
         ranks: list[int],
         dtypes: str,
     ) -> list[Tensor]:
         outputs = empty(inputs[0], sizes, ranks, dtypes)
-        call(kernel, inputs, outputs, numbers, text)
+        call(kernel, inputs, outputs, _parsed(attributes))
         return outputs
 
-    op.register_fake(lambda kernel, inputs, numbers, text, *shapes: empty(inputs[0], *shapes))
+    op.register_fake(lambda kernel, inputs, attributes, *shapes: empty(inputs[0], *shapes))
 
-    def run(request: Request, after: Sequence[Any] = ()) -> list[Any]:
-        outputs, numbers = request.outputs, [float(number) for number in request.numbers]
+    def run(launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
+        outputs, attributes = launch.outputs, _written(launch.attributes)
         sizes, ranks = [n for y in outputs for n in y.shape], [len(y.shape) for y in outputs]
         dtypes = " ".join([y.dtype or "own" for y in outputs])
-        inputs = list(request.inputs)
-        return list(op(request.name, inputs, numbers, request.text, sizes, ranks, dtypes))
+        return list(op(launch.name, list(launch.inputs), attributes, sizes, ranks, dtypes))
 
     return run
 
 
-NATIVE = bound_to((binding.run, as_an_op("native", binding.call)))
+@torch.compiler.assume_constant_result
+def _written(attributes: Attributes) -> str:
+    return repr(attributes)
+
+
+_parsed = functools.lru_cache(maxsize=1024)(ast.literal_eval)

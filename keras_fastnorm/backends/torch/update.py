@@ -15,7 +15,7 @@ from keras_fastnorm.backends.torch.context import ORDINARY
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.ops.update import Step, fused_obstacle
+from keras_fastnorm.ops.update import Step, own_update
 from keras_fastnorm.ops.update_rules import Rule
 
 Tensors = list[torch.Tensor]
@@ -65,9 +65,9 @@ def forward(step: Step) -> str:
     return ""
 
 
-def foreach_obstacle(step: Step, _: Context) -> str:
+def foreach_unsupported(step: Step, _: Context) -> str:
     name, batched = type(step.optimizer).__name__, optimizer_api.has_foreach_update(step.optimizer)
-    return fused_obstacle(step) or ("" if batched else f"Keras has no foreach ops for {name}")
+    return own_update(step) or ("" if batched else f"Keras has no foreach ops for {name}")
 
 
 def state_of(optimizer: Any, slots: Sequence[str], variables: Sequence[Any]) -> list[Tensors]:
@@ -75,17 +75,17 @@ def state_of(optimizer: Any, slots: Sequence[str], variables: Sequence[Any]) -> 
     return [keras_api.values_of(optimizer_api.slots(optimizer, name, indices)) for name in slots]
 
 
-def obstacle(step: Step, _: Context) -> str:
-    if (reason := fused_obstacle(step)) or not step.variables:
+def unsupported(step: Step, _: Context) -> str:
+    if (reason := own_update(step)) or not step.variables:
         return reason
-    return "a variable is listed twice" if has_repeats(step) else tensors_obstacle(step)
+    return "a variable is listed twice" if has_repeats(step) else unsupported_tensors(step)
 
 
 def has_repeats(step: Step) -> bool:
     return len(set(map(id, step.variables))) < len(step.variables)
 
 
-def tensors_obstacle(step: Step) -> str:
+def unsupported_tensors(step: Step) -> str:
     """All or none: Keras computes its scalars in the dtype of the first variable that it gets."""
     weights = keras_api.values_of(step.variables)
     if weights[0].device.type not in ("cpu", "cuda"):

@@ -8,21 +8,22 @@ import keras
 import torch
 from torch import Tensor
 
-from keras_fastnorm.backends.torch import compat, native_passes, triton_update
-from keras_fastnorm.backends.torch.update import has_repeats, state_of, tensors_obstacle
+from keras_fastnorm.backends.torch import binding, compat
+from keras_fastnorm.backends.torch.triton import update_launches
+from keras_fastnorm.backends.torch.update import has_repeats, state_of, unsupported_tensors
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import is_number
-from keras_fastnorm.ops.update import Step, clipping_of, fused_obstacle, reference
+from keras_fastnorm.ops.update import Step, clipping_of, own_update, reference
 
 
-def obstacle(step: Step, _: Context) -> str:
-    if (reason := fused_obstacle(step)) or not step.variables:
+def unsupported(step: Step, _: Context) -> str:
+    if (reason := own_update(step)) or not step.variables:
         return reason
     if not torch.compiler.is_compiling() and compat.is_transformed():
         return "it runs under torch.func"
-    return tensors_obstacle(step)
+    return unsupported_tensors(step)
 
 
 def forward(native: bool, step: Step) -> str:
@@ -89,8 +90,13 @@ def _passes(
     clipping: str,
     native: bool,
 ) -> None:
-    run = native_passes.step if native else triton_update.step
-    run(gradients, weights, averages, state, scalars, decays, rule, clipping)
+    if native:
+        attributes = ("rule", rule), ("clipping", clipping), ("decays", tuple(decays))
+        binding.call("update", [scalars, *gradients], [*weights, *state], attributes)
+        if averages:
+            binding.call("average", [scalars], [*weights, *averages], ())
+    else:
+        update_launches.step(gradients, weights, averages, state, scalars, decays, rule, clipping)
     torch.autograd.graph.increment_version([*weights, *averages, *state])
 
 

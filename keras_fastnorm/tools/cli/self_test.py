@@ -6,9 +6,9 @@ import keras
 import numpy as np
 
 from keras_fastnorm import optimizers
+from keras_fastnorm.graph import choices
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.ops.kernels import Route
-from keras_fastnorm.patching import undo_log
 
 _BOUNDS = {"float32": 2e-5, "mixed_float16": 4e-3, "mixed_bfloat16": 3e-2}
 _SHAPE = (8, 9, 9, 20)
@@ -50,7 +50,7 @@ def run(policy: str = "float32", jit: bool = False) -> Outcome:
     exact = _exact(*(np.float64(a) for a in (x, residual, weights)))
     errors = [np.abs(a - e).max() / np.abs(e).max() for a, e in zip(actual, exact, strict=True)]
     error = float(np.max(errors))
-    choice = undo_log.last_choice(norm)
+    choice = choices.last(norm)
     routes = choice.route if choice else Route("stock"), optimizers.route_of(optimizer)
     return Outcome(error, error <= _BOUNDS[policy], *routes)
 

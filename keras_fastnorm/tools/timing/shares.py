@@ -11,8 +11,8 @@ import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.fusion import report, summary
-from keras_fastnorm.patching import loss_scaling, traces, undo_log
+from keras_fastnorm.graph import report, summary
+from keras_fastnorm.patching import held_optimizers, traces, undo_log
 
 _LABEL = BACKEND.profiler.PREFIX + "{}x"
 _REST = ("loss, and ops between layers", "stock")
@@ -34,7 +34,7 @@ class Shares(TypedDict):
 def measure(model: keras.Model, step: Callable[[], object]) -> Shares:
     """Has the model traced once more, with a label around each layer. Drops that trace again."""
     layers = [x for x in keras_api.all_layers(model) if not isinstance(x, keras.Model)]
-    optimizers = list(loss_scaling.all_optimizers(model).values())
+    optimizers = list(held_optimizers.by_name(model).values())
     try:
         with _labelled(model, layers, optimizers):
             step()

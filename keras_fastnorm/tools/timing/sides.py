@@ -12,7 +12,7 @@ import keras
 
 from keras_fastnorm import layers
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.patching import loss_scaling, traces, undo_log
+from keras_fastnorm.patching import held_optimizers, traces, undo_log
 from keras_fastnorm.patching.convert import convert, owners_in
 from keras_fastnorm.patching.optimizer import fuse
 
@@ -47,15 +47,14 @@ def of(model: keras.Model) -> Iterator[dict[str, Side]]:
     """Sets aside what the model has of ours, and its traces."""
     owners = owners_in(model)
     users, stock, fused = (Side(owners) for _ in range(3))
-    with loss_scaling.without_ours(model):
-        users.take()
-        try:
-            stock.run(lambda: _make_stock(model))
-            fused.run(lambda: _make_fused(model))
-            with traces.unshared(model):
-                yield {"stock": stock, "fused": fused}
-        finally:
-            users.put()
+    users.take()
+    try:
+        stock.run(lambda: _make_stock(model))
+        fused.run(lambda: _make_fused(model))
+        with traces.unshared(model):
+            yield {"stock": stock, "fused": fused}
+    finally:
+        users.put()
 
 
 def _make_stock(model: keras.Model) -> None:
@@ -65,5 +64,5 @@ def _make_stock(model: keras.Model) -> None:
 
 def _make_fused(model: keras.Model) -> None:
     convert(model)
-    for optimizer in loss_scaling.all_optimizers(model).values():
+    for optimizer in held_optimizers.by_name(model).values():
         fuse(optimizer, lasting=False)

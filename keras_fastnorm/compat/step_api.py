@@ -1,0 +1,135 @@
+"""How Keras' trainers call their steps, checked on 3.12 to 3.16."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_fastnorm.compat import keras_api, trainer_api
+
+# JAX's steps take the variables' values first, and return them after their own result.
+_PASSES_STATE = keras.backend.backend() == "jax"
+_SHARDINGS = "_get_state_sharding_spec"
+
+State = Sequence[Any]  # what a step's function takes before its batches
+
+
+class Repeatable:
+    """The batches of one call of a step's function. Calling this gives them from the first on.
+
+    Only Keras knows how many a call draws from an iterator, so each is kept as it is drawn.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        self._is_list = isinstance(batches, list)
+        self.first = batches[0] if self._is_list else next(batches)
+        self._batches = batches if self._is_list else itertools.chain([self.first], batches)
+
+    def __call__(self) -> Any:
+        if self._is_list:
+            return self._batches
+        self._batches, again = itertools.tee(self._batches)
+        return again
+
+
+class ReadAhead:
+    """On JAX, which loads batches on the thread that waits for the device, loads the next early."""
+
+    def __init__(self) -> None:
+        self._source: Any = None
+        self._held: list[Any] = []  # a batch, or the error in its place
+
+    def resumed(self, batches: Any) -> Any:
+        """What to draw from in place of the iterator that Keras has passed."""
+        if not _PASSES_STATE:
+            return batches
+        if batches is not self._source:
+            self._source, self._held = batches, []
+        return self
+
+    def read(self) -> None:
+        if self._source is not None and not self._held:
+            try:
+                self._held = [next(self._source)]
+            except Exception as error:  # such as the end of the data
+                self._held = [error]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        found = self._held.pop() if self._held else next(self._source)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+
+def changed_by(model: keras.Model, kind: str, optimizers: Sequence[Any]) -> list[keras.Variable]:
+    """The variables that a step may change. On JAX, those of its state, in order."""
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    if kind == "train":
+        held = [model.optimizer] if _PASSES_STATE else optimizers
+        variables += [variable for each in held for variable in each.variables]
+    elif not _PASSES_STATE:
+        variables = [*model.non_trainable_variables]
+    variables += model.metrics_variables if kind != "predict" else []
+    if _PASSES_STATE:
+        return variables
+    seeds = trainer_api.global_seeds()
+    return list({id(v): v for v in (*variables, *([seeds.state] if seeds else []))}.values())
+
+
+def build(model: keras.Model, batch: Any) -> None:
+    """Makes the variables of the model, its metrics and its optimizer, where Keras hasn't yet."""
+    if keras.backend.backend() == "tensorflow":
+        with contextlib.suppress(Exception), trainer_api.strategy_scope(model):  # a step will tell
+            local = model.distribute_strategy.experimental_local_results(batch)[0]
+            trainer_api.build(model, local)
+
+
+def wrapped_step(step: Any, around: Callable[[Any], Any], scale: Any) -> Callable[..., Any]:
+    """The step, inside `around` of the value of the variable `scale`, or of None."""
+    inner = getattr(step, "python_function", step)
+
+    def wrapped(*arguments: Any) -> Any:
+        if scale is None or not _PASSES_STATE:
+            with around(keras_api.tensors_of([scale])[0]):
+                return inner(*arguments)
+        (*state, (*metrics, value)), data = arguments
+        with around(value):
+            logs, (*state, metrics) = inner((*state, metrics), data)
+        return logs, (*state, [*metrics, value])
+
+    # A `tf.function` of the user's keeps its traces, so this one gets its own.
+    return wrapped if inner is step else step._clone(wrapped)
+
+
+def make_function(model: keras.Model, make: Callable[[], object], has_scale: bool) -> None:
+    """On JAX the scale travels as one more of the metrics' variables."""
+    if not has_scale or not _PASSES_STATE:
+        make()
+        return
+
+    def shardings() -> Any:
+        *others, metrics = getattr(type(model), _SHARDINGS)(model)
+        return *others, [*metrics, None]
+
+    vars(model)[_SHARDINGS] = shardings
+    try:
+        make()
+    finally:
+        del vars(model)[_SHARDINGS]
+
+
+def run_step(function: Any, state: State, batches: Any, scale: Any) -> tuple[Any, State]:
+    if not _PASSES_STATE:
+        return function(batches), ()
+    if scale is None:
+        result, after = function(*state, batches)
+        return result, (after,)
+    *others, metrics = state[0]
+    result, (*others, (*metrics, value)) = function((*others, [*metrics, scale.value]), batches)
+    scale.assign(value)  # the step has taken over the old one's memory
+    return result, ((*others, metrics),)

@@ -1,1 +1,0 @@
-"""The Triton kernels. They know no framework; `backends/torch/` launches them."""

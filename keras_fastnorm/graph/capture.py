@@ -1,0 +1,302 @@
+"""Follows a model's calls, and records each one that can be read.
+
+A Functional graph is walked, a nested model or a user's layer is entered, and a stock layer or a
+Keras function is read into nodes. Anything else ends the graph so far, and is called as stock on
+real tensors. The user's Python runs once, as it would have.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.graph import guards, reading, subclassed
+from keras_fastnorm.graph.guards import Guard
+from keras_fastnorm.graph.reading import Slot
+from keras_fastnorm.graph.recorder import Break, Lazy, NotDry, Recorder
+from keras_fastnorm.ops.kernels import Context
+from keras_fastnorm.ops.tensors import dtype_of, known
+from keras_fastnorm.patching import undo_log
+
+_CONSTANTS = (int, float, bool, str, type(None), type(Ellipsis))
+_MOST_READINGS = 16  # of one layer: training and inference, on a few shapes
+_local = threading.local()
+
+
+class Capture(Recorder):
+    def __init__(self, owner: Any, dry: Context | None = None) -> None:
+        self._outer = getattr(_local, "capture", None)
+        self._call_context = keras_api.call_context()
+        super().__init__(owner, graph_api.was_called_first(owner, self._call_context), dry)
+        self._watched = guards.watcher_of_all()
+        # The lines at which the innermost `call` of a user's has needed real tensors.
+        self._cuts: set[tuple[str, int]] | None = None
+
+    def run(self, body: Callable[..., Any], *args: Any) -> Any:
+        """Gives the real result of `body`, which makes its calls through this."""
+        if self._outer is not None:
+            self._outer.flush()
+        _local.capture = self
+        try:
+            result = body(*args)
+            if self.frames is not None:
+                self.frames.append(dict(enumerate(keras.tree.flatten(result))))
+            return self.real(result)
+        finally:
+            _local.capture = self._outer
+            self.flush()
+
+    def call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As `callee(*args, **kwargs)`, where tensors may be lazy."""
+        found: Any = ""
+        if self._watched:
+            found = self._watched
+        elif not isinstance(callee, keras.Layer):
+            found = self._call_function(callee, args, kwargs)
+        elif reading.is_readable(type(callee)):
+            found = self._call_layer(callee, args, kwargs)
+        else:
+            found = self._enter(callee, args, kwargs)
+        return self.call_stock(callee, args, kwargs, found) if type(found) is str else found[0]
+
+    def call_stock(self, callee: Any, args: Any, kwargs: Any, why: str = "") -> Any:
+        has_weights = isinstance(callee, keras.Layer) and keras_api.has_weights(callee, True)
+        ended_by = None
+        if isinstance(callee, reading.EPILOGUES) and why:
+            given = [x for x in keras.tree.flatten(args) if x.__class__ is Lazy]
+            ended_by = Break(
+                callee, why, tuple([self.call_of(x) for x in given if x.tensor is None])
+            )
+        if self.frames is not None:
+            self.frames.append(dict(enumerate(keras.tree.flatten([args, kwargs]))))
+        self.flush(not has_weights, ended_by)
+        if self.frames is not None:
+            self.frames.pop()
+        if self.dry:
+            raise NotDry
+        args, kwargs = self.real(args), self.real(kwargs)
+        if self.autocast is None:
+            result = callee(*args, **kwargs)
+        else:
+            result = self._call_noting_depth(callee, args, kwargs, has_weights)
+        self._watched = guards.watcher_of_all()
+        return result
+
+    def call_in_place(self, function: Any, in_place: Any, target: Any, other: Any) -> Any:
+        """A result that no one has read yet can simply stand for its new value from now on."""
+        if type(target) is Lazy and not self._watched and self.is_unread(target):
+            found = self._call_function(function, (target, other), {})
+            if (
+                not isinstance(found, str)
+                and found[0].type == target.type
+                and target.tensor is None
+            ):
+                target.id = found[0].id
+                return target
+        return self.call_stock(in_place, (target, other), {})
+
+    def _call_noting_depth(self, callee: Any, args: Any, kwargs: Any, has_weights: bool) -> Any:
+        autocast = self.autocast
+        assert autocast is not None
+        given = [x for x in keras.tree.flatten([args, kwargs]) if keras.ops.is_tensor(x)]
+        is_deep = not any([autocast.is_raw(x) for x in given if "float" in dtype_of(x)])
+        before, autocast.is_deep = autocast.is_deep, is_deep and bool(given)
+        try:
+            result = callee(*args, **kwargs)
+        finally:
+            is_deep, autocast.is_deep = autocast.is_deep, before
+        for y in keras.tree.flatten(result) if is_deep or has_weights else ():
+            if keras.ops.is_tensor(y):
+                autocast.note_deep(y)
+        return result
+
+    # Each of the next three gives a tuple with the result, or else why the call must be real.
+
+    def _call_function(self, function: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
+        given: list[Any] = []
+        if not reading.is_keras_function(function):
+            return ""
+        arguments = _with_slots((args, kwargs), given)
+        for index, x in enumerate(given):
+            if isinstance(x, keras.Variable):
+                self.before_variable(x)
+                given[index] = keras_api.autocast_tensor(x)
+                if self.autocast is not None:
+                    self.autocast.note_deep(given[index])
+        operands = self.operands(given)
+        found = operands and reading.read_function(
+            function, arguments, tuple([x.type for x in operands])
+        )
+        return (self.record(function, found, operands),) if found and operands else ""
+
+    def _call_layer(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
+        guard = self._guard(layer)
+        if guard.watched or not layer.built or len(args) != 1:
+            return guard.watched
+        if type(layer) in reading.WITH_KERNELS and not undo_log.is_changed(layer, "call"):
+            return ""
+        if "mask" in kwargs and kwargs["mask"] is not None:
+            return "is given a mask"
+        training = keras_api.training_for(layer, kwargs, self._call_context)
+        return self._record_layer(guard, args[0], kwargs, training, False)
+
+    def _enter(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
+        """Does what `Layer.__call__` would for inputs with no masks, and follows the `call`."""
+        if isinstance(layer, reading.EPILOGUES):
+            return f"is a subclass ({type(layer).__name__})"
+        graph = graph_api.graph_of(layer)
+        if graph is None:
+            can_follow = self.frames is None and not subclassed.why_not_captured(layer)
+        else:
+            can_follow = undo_log.is_changed(graph, graph_api.RUN)
+        if not can_follow or not layer.built or guards.watcher(layer):
+            return ""
+        given: list[Any] = []
+        arguments = _with_slots((args, kwargs), given)
+        operands = self.operands(given)
+        types = [(known(x.type[0]), x.type[1]) for x in operands or ()]
+        if not operands or not graph_api.needs_only_its_call(layer, arguments, Slot.TENSOR, types):
+            return ""
+        del operands
+        args, kwargs = reading.filled(arguments, iter(given))
+        with self._inside(layer):
+            training = keras_api.training_for(layer, kwargs, self._call_context)
+            if graph is not None:
+                outputs = self.run_graph(graph, given, graph_api.passed_down(training))
+                return (graph_api.pack_outputs(graph, outputs, unpack=True),)
+            kwargs = keras_api.with_training(layer, kwargs, training)
+            return (self.follow(layer, args, kwargs),)
+
+    def follow(self, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
+        """Runs the `call` of a user's layer."""
+        before, self._cuts = self._cuts, set()
+        try:
+            return subclassed.call(self, type(layer).call, (layer, *args), kwargs)
+        finally:
+            if not self.dry:
+                undo_log.memory(layer)["cuts"] = self._cuts
+            self._cuts = before
+
+    def _before_running(self) -> None:
+        if self._cuts is not None:
+            self._cuts.add(subclassed.running_line())
+
+    @contextlib.contextmanager
+    def _inside(self, layer: keras.Layer) -> Iterator[None]:
+        before = self._call_context
+        with keras_api.inside_call(layer) as self._call_context:
+            try:
+                yield
+            finally:
+                self._call_context = before
+
+    def call_own(self, layer: keras.Layer, first: Any, kwargs: Any) -> tuple[Any] | str:
+        """For the `call` of a layer that we have a kernel for."""
+        guard = self._guard(layer)
+        if guard.altered:
+            return f"it {guard.altered}"
+        return self._record_layer(guard, first, kwargs, kwargs.get("training"), True)
+
+    def _record_layer(
+        self, guard: Guard, first: Any, kwargs: Any, training: Any, is_called: bool
+    ) -> tuple[Any] | str:
+        """`is_called` tells that this is inside the layer's `__call__`, which casts and masks."""
+        layer, is_list = guard.layer, first.__class__ in (list, tuple)
+        form, given = ("list" if is_list else "one",), [*first] if is_list else [first]
+        for name in kwargs:
+            if name != "training" and kwargs[name] is not None:
+                form, given = (*form, name), [*given, kwargs[name]]
+        if training.__class__ not in _CONSTANTS:
+            return "it is given a tensor as `training`"
+        if isinstance(layer, keras.layers.BatchNormalization):
+            self.before_norm(layer, bool(training) and layer.trainable)
+        operands = self.operands(given, is_called)
+        if not operands:
+            return "its input is not a dense tensor" if is_called else "is given a masked tensor"
+        key = form, tuple([x.type for x in operands]), training, is_called
+        found = guard.memo[key] if key in guard.memo else _read(guard, key)
+        return found if type(found) is str else (self.record(layer, found, operands),)
+
+    def _guard(self, layer: keras.Layer) -> Any:
+        if self.frames is not None:  # the compiler makes guards of its own from what is read
+            return guards.Unguarded(layer)
+        record = undo_log.record_of(layer)
+        guard = record.guard
+        if guard is None or not guard.holds(layer):
+            guard = record.guard = Guard(layer)
+        return guard
+
+    def run_graph(self, graph: keras.Function, inputs: list[Any], passed: Any) -> list[Any]:
+        """`passed` are the keyword arguments that Keras gives each layer that takes them."""
+        values = {id(tensor): x for tensor, x in zip(graph.inputs, inputs, strict=True)}
+        if self.frames is not None:
+            self.frames.append(values)
+        copies = graph_api.copied_operations(graph)
+        for node, keys, expired in _schedule(graph):
+            callee = copies.get(id(node.operation), node.operation) if copies else node.operation
+            args, kwargs = node.arguments.fill_in(values)
+            for key in expired:
+                del values[key]
+            if passed:
+                kwargs = graph_api.with_passed(callee, kwargs, passed)
+            try:
+                y = self.call(callee, args, kwargs)
+            except NotDry:
+                y = [graph_api.stand_in(tensor) for tensor in node.outputs]
+            outputs = [y] if y.__class__ is Lazy else keras.tree.flatten(y)
+            for key, y in zip(keys, outputs, strict=False):
+                if key is not None:
+                    values[key] = y
+            args = kwargs = outputs = y = None
+        if self.frames is not None:
+            self.frames.pop()
+        return [values[id(tensor)] for tensor in graph.outputs]
+
+
+def _read(guard: Guard, key: Any) -> reading.Reading | str:
+    layer, (form, types, training, is_called) = guard.layer, key
+    if not is_called and any([dtype != layer.compute_dtype for _, dtype in types]):
+        found: reading.Reading | str = f"computes in {layer.compute_dtype}"
+    else:
+        found = reading.read_layer(layer, form, types, training)
+    if not is_called and not isinstance(found, str) and found.touches_more:
+        found = "runs code of its own"
+    if not getattr(layer, "lora_enabled", False):  # whose kernel is computed in each call
+        if len(guard.memo) >= _MOST_READINGS:
+            guard.memo.clear()
+        guard.memo[key] = found
+    return found
+
+
+def _with_slots(arguments: Any, operands: list[Any]) -> Any:
+    """With a `Slot` for all that is not a plain constant. Those are added to `operands`."""
+    cls = type(arguments)
+    if cls is dict:
+        return {name: _with_slots(x, operands) for name, x in arguments.items()}
+    if isinstance(arguments, list | tuple) and not hasattr(arguments, "_fields"):
+        items = [_with_slots(x, operands) for x in arguments]
+        return items if isinstance(arguments, list) else tuple(items)
+    ends = (arguments.start, arguments.stop, arguments.step) if cls is slice else (arguments,)
+    if all([type(x) in _CONSTANTS for x in ends]):
+        return arguments
+    operands.append(arguments)
+    return Slot.TENSOR
+
+
+@BACKEND.constant
+def _schedule(graph: keras.Function) -> list[tuple[Any, list[int | None], list[int]]]:
+    """Each node, the keys of those outputs that are used, and the keys that it is last to use."""
+    memory = undo_log.memory(graph)
+    if "schedule" not in memory:
+        needed, schedule = set(map(id, graph.outputs)), []
+        for node in reversed(graph_api.nodes_of(graph)):
+            keys = [id(y) if id(y) in needed else None for y in node.outputs]
+            expired = set(map(id, node.input_tensors)) - needed
+            needed |= expired
+            schedule.append((node, keys, list(expired)))
+        memory["schedule"] = schedule[::-1]
+    return memory["schedule"]  # type: ignore[no-any-return]

@@ -1,0 +1,85 @@
+"""How each layer runs, as its program says: on which route, fused with what, and why not more."""
+
+import collections
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_fastnorm.graph.recorder import Run
+from keras_fastnorm.ops.kernels import Route
+from keras_fastnorm.passes.fold import FOLDED
+from keras_fastnorm.patching import undo_log
+
+_NORMS = ("batch_norm", "sample_norm")
+
+
+class Stop(NamedTuple):
+    """The layer or op that is not fused into a norm, and why."""
+
+    callee: Any
+    why: str  # reads on from its name
+
+
+class Choice(NamedTuple):
+    route: Route
+    fused_with: tuple[str, ...] = ()
+    host: Any = None  # the layer in whose kernel it runs
+    stop: Stop | None = None
+    dtype: str = ""  # that it computes in
+
+
+def last(layer: keras.Layer) -> Choice | None:
+    """None if it has not run since it was converted."""
+    return last_of([layer]).get(id(layer))
+
+
+def last_of(layers: list[Any]) -> dict[int, Choice]:
+    """By the layers' ids."""
+    found, by_run = {}, {}
+    for layer in layers:
+        noted = undo_log.last(layer)
+        if isinstance(noted, Route):
+            found[id(layer)] = Choice(noted)
+        elif noted is not None:
+            run, call = noted
+            if id(run) not in by_run:
+                by_run[id(run)] = of_run(run)
+            found[id(layer)] = by_run[id(run)][call]
+    return found
+
+
+def of_run(run: Run) -> list[Choice]:
+    """One for each of its calls."""
+    program, callees = run.program, run.callees
+    steps, labels = collections.defaultdict(list), collections.defaultdict(list)
+    hosts, stops = {}, {}
+    for step in program.steps:
+        steps[step.node.call].append(step)
+    for call, other, text, fused in sorted(program.graph.notes, key=lambda note: note.other):
+        if not fused:
+            stops[call] = Stop(callees[other], text)
+            continue
+        labels[call] += [text] if text else []
+        if text == FOLDED:
+            steps[call] = steps[other]
+        elif other != call:
+            hosts[other] = call
+    for call in run.ended_by.calls if run.ended_by else ():
+        host = hosts.get(call, call)
+        if run.ended_by and (FOLDED in labels[host] or any(map(_is_norm, steps[host]))):
+            stops.setdefault(host, Stop(run.ended_by.callee, run.ended_by.why))
+
+    def choice(call: int) -> Choice:
+        own = [step for step in steps[hosts.get(call, call)] if step.node.outputs]
+        main = next((step for step in own if step.forward), own[-1])
+        dtype = main.node.outputs[0].dtype
+        if call in hosts:
+            return Choice(Route(main.route.name), (), callees[hosts[call]], None, dtype)
+        route = main.route if main.forward else max((s.route for s in own), key=lambda r: r.reason)
+        return Choice(route, tuple(labels[call]), None, stops.get(call), dtype)
+
+    return list(map(choice, range(len(callees))))
+
+
+def _is_norm(step: Any) -> bool:
+    return step.node.op.name in _NORMS

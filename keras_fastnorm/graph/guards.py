@@ -1,0 +1,77 @@
+"""Whether a layer may be bypassed, and whether what was read from it still holds."""
+
+import operator
+from itertools import chain
+from typing import Any
+
+import keras
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.patching import undo_log
+
+_METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
+
+
+def alteration(layer: keras.Layer) -> str:
+    """What makes a layer of a stock class compute something else than that class did."""
+    for name in ("call", *keras_api.HELPERS):
+        method = getattr(type(layer), name, None)
+        if method and (not keras_api.is_stock(method) or (name != "call" and name in vars(layer))):
+            return f"has its own `{name}`"
+    return ""
+
+
+def watcher(layer: keras.Layer) -> str:
+    """Why someone would notice if the layer were not called. It reads on from the layer's name."""
+    if undo_log.is_foreign(layer, "call") or not keras_api.is_stock(type(layer).__call__):
+        return "has had its `call` wrapped or replaced"
+    return "has a hook" if BACKEND.is_hooked(layer) else graph_api.observer(layer)
+
+
+def watcher_of_all() -> str:
+    if isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel):
+        return "may have a layout for its output"
+    return BACKEND.watcher_of_all()
+
+
+class Guard:
+    """Tells in a few calls that a layer's attributes and its class's methods are as they were.
+
+    It may fail though nothing that matters has changed.
+
+    Attributes:
+        memo: For what was read from the layer while it held.
+    """
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self.layer, self.memo = layer, dict[Any, Any]()
+        self.altered = alteration(layer)
+        self.watched = watcher(layer) or self.altered
+        names = [name for name in _METHODS if hasattr(type(layer), name)]
+        self._methods_of = operator.attrgetter("__mro__", *names)
+        self._methods = self._methods_of(type(layer))
+        # These stay live, so that they show a hook that is added to one of the layer's dicts.
+        attributes = vars(layer).values()
+        self._views = [attributes, *(x.values() for x in attributes if isinstance(x, dict))]
+        self._views += [x for x in attributes if isinstance(x, list)]
+        # Another kind of policy can change its dtype without being replaced.
+        is_fixed = type(layer.dtype_policy) is keras.DTypePolicy
+        self._values = [*chain(*self._views), _END] if is_fixed else [None]
+
+    def holds(self, layer: keras.Layer) -> bool:
+        # By identity: a variable may equal the number that it replaced, and tensors can't be asked.
+        same = False not in map(operator.is_, chain(*self._views, (_END,)), self._values)
+        return same and layer is self.layer and self._methods_of(type(layer)) == self._methods
+
+
+_END = object()  # so that lists of different lengths differ
+
+
+class Unguarded:
+    """As a `Guard` that has just been made, for a compiler that watches what is read."""
+
+    def __init__(self, layer: keras.Layer) -> None:
+        self.layer, self.altered = layer, alteration(layer)
+        self.watched = watcher(layer) or self.altered
+        self.memo: dict[Any, Any] = {}

@@ -1,0 +1,265 @@
+"""Reads one call of a layer or of a Keras function into nodes, as it is at this moment.
+
+What an op's reader declines becomes a node that runs Keras' own code, if that code is known to
+touch nothing else and Keras can tell its result's shape. Anything else can't be read.
+"""
+
+import enum
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+from keras import layers
+
+from keras_fastnorm.backends import BACKEND
+from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.graph.types import OBJECT, Value
+from keras_fastnorm.ops import (
+    activate,
+    add,
+    batch_norm,
+    concatenate,
+    conv,
+    gate,
+    mean,
+    pad,
+    pool,
+    sample_norm,
+    tensors,
+)
+from keras_fastnorm.ops.base import Output
+from keras_fastnorm.ops.builder import Builder, Reader
+from keras_fastnorm.ops.call import Call
+from keras_fastnorm.ops.tensors import UNKNOWN, Shape, known
+
+# By exact class. `layers.py` adds its own.
+READERS: dict[type, Reader] = {
+    cls: reader
+    for op in (activate, add, batch_norm, concatenate, conv, gate, mean, pad, pool, sample_norm)
+    for cls, reader in op.READERS.items()
+}
+# The layers whose `call` we replace, since they gain from a kernel even by themselves.
+WITH_KERNELS = frozenset(
+    cls
+    for op in (batch_norm, conv, mean, pool, sample_norm)
+    for cls in op.READERS
+    if issubclass(cls, keras.Layer)
+)
+EPILOGUES = tuple(cls for cls in (*activate.READERS, *add.READERS) if issubclass(cls, keras.Layer))
+
+_DROPOUTS = ("Dropout", "SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "Identity")
+_ELEMENTWISE_LAYERS = (*_DROPOUTS, "Rescaling", "Subtract", "Average", "Maximum", "Minimum")
+_ELEMENTWISE_OPS = (
+    *("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Negative", "Maximum", "Minimum"),
+    *("Abs", "Absolute", "Clip", "Exp", "Rsqrt", "Sqrt", "Square", "Cast", "Greater", "Less"),
+    *("Elu", "HardSigmoid", "Mish", "Selu", "Sigmoid", "Softmax", "Softplus", "Tanh"),
+)
+_MOVING_OPS = (
+    *("Concatenate", "ExpandDims", "GetItem", "Pad", "Reshape", "Split", "Squeeze", "Stack"),
+    "Transpose",
+)
+_OTHER_OPS = ("Einsum", "Matmul", "Max", "Mean", "Sum")
+_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
+_OPERATORS += (operator.getitem,)
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+Types = tuple[tuple[Shape, str], ...]  # each operand's shape and dtype
+
+
+class Slot(enum.Enum):
+    TENSOR = enum.auto()  # stands for an operand among a call's arguments
+
+
+class Template(NamedTuple):
+    """A call's nodes, as plain data. The id after the operands' is that of Keras' own code."""
+
+    nodes: tuple[tuple[type, tuple[Any, ...], tuple[Any, ...], tuple[Value, ...]], ...]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    weights: tuple[int, ...]
+    size: int
+    is_list: bool = False  # whether the call gives a list
+
+
+class Reading(NamedTuple):
+    template: Template
+    values: Sequence[Any]  # as a builder's, from the id after the operands'
+    touches_more: bool = False  # whether it runs a user's code, or changes a layer's state at once
+
+
+def named(shape: Shape, index: int) -> Shape:
+    """With a new symbol for each size that is unknown."""
+    if None not in shape and UNKNOWN not in shape:
+        return shape
+    return tuple([f"n{index}_{i}" if n in (None, UNKNOWN) else n for i, n in enumerate(shape)])
+
+
+def has_kernel(layer: keras.Layer) -> bool:
+    """Whether it is of a class that we have a kernel for, and not of a user's subclass."""
+    return type(layer) in READERS and isinstance(layer, tuple(WITH_KERNELS))
+
+
+def is_readable(cls: type) -> bool:
+    elementwise = cls.__name__ in _ELEMENTWISE_LAYERS and cls.__module__.startswith("keras.")
+    return cls in READERS or elementwise or graph_api.only_moves_data(cls)
+
+
+def read_layer(
+    layer: keras.Layer, form: tuple[str, ...], types: Types, training: Any
+) -> Reading | str:
+    """`form` is "list" or "one" for the first argument, and then the other operands' names."""
+    builder, cls, count = Builder(types, training), type(layer), len(types) - len(form) + 1
+    options = (
+        {"training": training} if training is not None and keras_api.takes_training(layer) else {}
+    )
+    stock = builder.constant(functools.partial(_call_layer, layer, form, options))
+    inputs, named_inputs = builder.operands[:count], builder.operands[count:]
+    if (form[0] == "list") != graph_api.merges(cls):
+        return "it is given other inputs than it takes"
+    if not keras_api.accepts(layer, known(types[0][0]), types[0][1]):
+        return "its input doesn't fit"
+    found: Value | str = ""
+    is_norm = isinstance(layer, layers.BatchNormalization)
+    if form[1:] and not is_norm:
+        return f"it is given `{form[1]}`"
+    if types[0][1] != layer.compute_dtype and not is_norm:
+        return f"no kernel from {types[0][1]} to {layer.compute_dtype}"
+    if cls in READERS:
+        with keras_api.autocast_scope(layer):  # a kernel with LoRA is computed here
+            others = dict(zip(form[1:], named_inputs, strict=True))
+            found = READERS[cls](builder, layer, *inputs, **others)
+    activation = getattr(layer, "activation", None)
+    touches_more = activation is not None and not graph_api.is_elementwise(activation)
+    if isinstance(found, Value):
+        general = any([node.op.name == "general_batch_norm" for node in builder.nodes])
+        return _reading(builder, (found,), touches_more or general)
+    shape = None if touches_more or is_norm else _layer_shape(layer, form[0], types)
+    if shape is None:
+        return found or "Keras can't tell its output's shape"
+    call = Call(
+        results=(Output(shape, types[0][1]),),
+        moves_data=cls.__name__ in _DROPOUTS or _only_moves_data(layer),
+        has_weights=keras_api.has_weights(layer),
+        reason=found if cls in WITH_KERNELS else "",
+        unfused=found if cls in EPILOGUES else "",
+    )
+    return _reading(builder, builder.add(call, stock, *inputs))
+
+
+def read_function(function: Any, arguments: Any, types: Types) -> Reading | None:
+    """`function` is an operator, one of Keras', or an op in a graph. `arguments` have `Slot`s."""
+    template = _function_template(function, arguments, types)
+    if template is None:
+        return None
+    stock = functools.partial(_call_function, function, arguments)
+    return Reading(template, [stock, *[None] * (template.size - len(types) - 1)])
+
+
+def is_keras_function(function: Any) -> bool:
+    is_keras = graph_api.is_function_or_operation(function)
+    return is_keras or any([function is each for each in _OPERATORS])
+
+
+def filled(arguments: Any, operands: Any) -> Any:
+    """With the next of an iterator's operands for each `Slot`."""
+    if arguments is Slot.TENSOR:
+        return next(operands)
+    if type(arguments) is dict:
+        return {name: filled(x, operands) for name, x in arguments.items()}
+    if type(arguments) in (list, tuple):
+        return type(arguments)([filled(x, operands) for x in arguments])
+    return arguments
+
+
+def _call_layer(layer: Any, form: tuple[str, ...], options: Any, *operands: Any) -> Any:
+    count = len(operands) - len(form) + 1
+    first = list(operands[:count]) if form[0] == "list" else operands[0]
+    with keras_api.autocast_scope(layer):
+        others = dict(zip(form[1:], operands[count:], strict=True))
+        return type(layer).call(layer, first, **others, **options)
+
+
+def _call_function(function: Any, arguments: Any, *operands: Any) -> Any:
+    args, kwargs = filled(arguments, iter(operands))
+    return function(*args, **kwargs)
+
+
+def _reading(builder: Builder, results: tuple[Value, ...], touches_more: bool = False) -> Reading:
+    nodes = [(type(n.op), tuple(vars(n.op).items()), n.inputs, n.outputs) for n in builder.nodes]
+    inputs = [x for node in builder.nodes for x in node.inputs if x and x.dtype != OBJECT]
+    weights = tuple([x.id for x in inputs if builder.values[x.id] is not None])
+    operands = tuple(builder.operands)
+    template = Template(tuple(nodes), operands, results, weights, len(builder.values))
+    return Reading(template, builder.values[len(operands) :], touches_more)
+
+
+def _only_moves_data(layer: keras.Layer) -> bool:
+    interpolates = getattr(layer, "interpolation", "nearest") != "nearest"
+    return graph_api.only_moves_data(type(layer)) and not interpolates
+
+
+@BACKEND.constant
+def _layer_shape(layer: keras.Layer, first: str, types: Types) -> Shape | None:
+    shapes = [shape for shape, _ in types]
+    try:
+        sizes = list(map(known, shapes))
+        found = tuple(layer.compute_output_shape(sizes if first == "list" else sizes[0]))
+    except Exception:  # the real call will tell the user
+        return None
+    cls = type(layer)
+    if cls.__name__ in (*_ELEMENTWISE_LAYERS, "Multiply") or cls in EPILOGUES:
+        if len(set(map(len, shapes))) == 1:
+            return tensors.broadcast(*shapes)
+    # These layers treat each sample by itself.
+    alike = all(shape[:1] == shapes[0][:1] for shape in shapes) and cls is not layers.Concatenate
+    result = tuple(UNKNOWN if n is None else int(n) for n in found)
+    return (*shapes[0][:1], *result[1:]) if alike else result
+
+
+_templates: dict[Any, Template | None] = {}
+
+
+@BACKEND.constant
+def _function_template(function: Any, arguments: Any, types: Types) -> Template | None:
+    """Keras tells which op a function stands for when that is called on symbolic tensors."""
+    key = function, repr(arguments), types
+    if key not in _templates:
+        if len(_templates) > 4096:
+            _templates.clear()
+        template = _templates[key] = _read_symbolic_call(function, arguments, types)
+        return template
+    return _templates.get(key)
+
+
+def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Types) -> Any:
+    if len({dtype for _, dtype in types}) != 1 or types[0][1] not in _FLOATS:
+        return None  # the backends promote dtypes in different ways
+    inputs = [keras.KerasTensor(known(shape), dtype) for shape, dtype in types]
+    found = graph_api.symbolic_call(function, *filled(arguments, iter(inputs)))
+    if found is None:
+        return None
+    operation, operands, result = found
+    name, builder = type(operation).__name__, Builder(types, None)
+    stock, outputs = builder.constant(None), keras.tree.flatten(result)
+    read: Value | str = ""
+    if type(operation) in READERS and list(map(id, operands)) == list(map(id, inputs)):
+        read = READERS[type(operation)](builder, operation, *builder.operands)
+    if isinstance(read, Value):
+        return _reading(builder, (read,)).template
+    is_epilogue = type(operation) in (*activate.READERS, *add.READERS)
+    elementwise = is_epilogue or name in _ELEMENTWISE_OPS
+    is_known = elementwise or name in (*_MOVING_OPS, *_OTHER_OPS)
+    if not is_known or any("64" in y.dtype and y.dtype != types[0][1] for y in outputs):
+        return None
+    shapes = [tuple(UNKNOWN if n is None else int(n) for n in y.shape) for y in outputs]
+    if elementwise:
+        shapes = [tensors.broadcast(*(shape for shape, _ in types)) or shapes[0]]
+    call = Call(
+        results=tuple(Output(shape, y.dtype) for shape, y in zip(shapes, outputs, strict=True)),
+        moves_data=name in _MOVING_OPS,
+        unfused=read if is_epilogue else "",
+    )
+    template = _reading(builder, builder.add(call, stock, *builder.operands)).template
+    return template._replace(is_list=isinstance(result, list | tuple))

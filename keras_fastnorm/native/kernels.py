@@ -1,0 +1,90 @@
+"""The native route's kernel for each op, and what it supports. Every backend uses these."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras import ops
+
+from keras_fastnorm.graph.types import Node
+from keras_fastnorm.ops.activate import Activate
+from keras_fastnorm.ops.base import Op, Run
+from keras_fastnorm.ops.batch_norm import BatchNorm
+from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.gate import Gate
+from keras_fastnorm.ops.kernels import Context, Kernel
+from keras_fastnorm.ops.mean import Mean
+from keras_fastnorm.ops.pool import Pool
+from keras_fastnorm.ops.sample_norm import SampleNorm
+
+# Launches an op on its inputs under the backend's autograd, and gives its outputs.
+Apply = Callable[..., Sequence[Any]]
+_MOST_TAPS = 256  # a byte tells which one was the maximum
+
+
+def table(
+    apply: Apply, run: Run, isa: Callable[[], str], rival: str, **options: Any
+) -> dict[type, tuple[Kernel, ...]]:
+    """`rival` names a framework whose convolutions are oneDNN's. `options` are a `Kernel`'s."""
+    own = options.pop("unsupported", lambda node, context: "")
+
+    def unsupported(node: Node, context: Context) -> str:
+        return own(node, context) or unsupported_dtype(node) or _shape_reason(node, isa(), rival)
+
+    def applies(node: Node, context: Context) -> bool:
+        """Even a forced route must not hand them a GPU's memory."""
+        wanted = not isinstance(node.op, Activate) or node.op.after_convolution
+        return wanted and context.device == "cpu"
+
+    row = functools.partial(Kernel, "native", applies=applies, unsupported=unsupported, **options)
+    rows: dict[type, tuple[Kernel, ...]] = dict.fromkeys(
+        (Activate, Conv, Gate, Mean, Pool, SampleNorm), (row(apply),)
+    )
+    return rows | {BatchNorm: (row(functools.partial(batch_norm, apply, run)),)}
+
+
+def batch_norm(apply: Apply, run: Run, op: Op, x: Any, *others: Any) -> Sequence[Any]:
+    """The statistics are a launch of their own, so that a trace can leave the second one out."""
+    assert isinstance(op, BatchNorm)
+    if others[0] is not None:
+        return apply(op, x, *others)
+    statistics = run(op.statistics(ops.stop_gradient(x), others[2]))
+    return *apply(op, x, *statistics, *others[2:]), *statistics
+
+
+def unsupported_dtype(node: Node) -> str:
+    halves = ("float16", "bfloat16") if isinstance(node.op, BatchNorm | SampleNorm) else ()
+    dtype = node.inputs[0].dtype
+    return "" if dtype in ("float32", *halves) else f"no kernel for {dtype}"
+
+
+def _shape_reason(node: Node, isa: str, rival: str) -> str:
+    op, x = node.op, node.inputs[0]
+    if isinstance(op, Pool) and math.prod(axis.kernel for axis in op.axes) > _MOST_TAPS:
+        return f"its window has over {_MOST_TAPS} elements"
+    if not isinstance(op, Conv):
+        return ""
+    if any(a.stride > 1 for a in op.axes) and any(a.dilation > 1 for a in op.axes):
+        return "no kernel for a stride with a dilation"
+    by_groups = op.layout == "plain" and node.inputs[1].shape[-2] == 1 < x.shape[-1]
+    depthwise = len(op.axes) < 3 and (op.layout == "depthwise" or by_groups)
+    return "" if depthwise else slower_product(node, isa, rival)
+
+
+def slower_product(node: Node, isa: str, rival: str) -> str:
+    """Why the framework's own product is to be preferred for a convolution that isn't depthwise."""
+    # With other instruction sets a framework has other kernels, which ours were not timed against.
+    if isa not in ("avx2", "avx512"):
+        return "our kernels are for AVX2 and AVX-512"
+    op, (x, kernel, *_) = node.op, node.inputs
+    if op.layout == "matrix":
+        # We copy the weights in each call, and that takes enough rows to pay for it.
+        rows = math.prod(size for size in x.shape[:-1] if isinstance(size, int))
+        return "the framework's product is faster for so few rows" if rows < 96 else ""
+    *size, channels, filters = kernel.shape
+    if op.layout == "transposed":
+        return ""
+    # We copy each input once for every tap, and that takes enough arithmetic to pay for it.
+    slower = rival and filters // (x.shape[-1] // channels) < 16 and math.prod(size) > 1
+    return f"{rival}'s kernels are faster for this shape" if slower else ""

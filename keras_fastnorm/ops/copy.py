@@ -1,0 +1,17 @@
+"""A copy, which keeps what a backward pass has saved from a user's changes in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keras import ops
+
+from keras_fastnorm.ops.base import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class Copy(Op):
+    name = "copy"
+
+    def reference(self, x: Any) -> Sequence[Any]:
+        return [ops.copy(x)]

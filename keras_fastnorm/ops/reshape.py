@@ -1,0 +1,30 @@
+"""Another shape for the last axes of a tensor, for a kernel that takes only one form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keras import ops
+
+from keras_fastnorm.graph.types import Value
+from keras_fastnorm.ops.base import Op, Output
+from keras_fastnorm.ops.builder import Builder
+from keras_fastnorm.ops.tensors import sizes_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reshape(Op):
+    name = "reshape"
+
+    kept: int  # how many of the first axes stay
+    sizes: tuple[int, ...]  # of the others
+
+    def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
+        return (Output((*shape[: self.kept], *self.sizes)),)
+
+    def reference(self, x: Any) -> Sequence[Any]:
+        return [ops.reshape(x, self.outputs(sizes_of(x))[0].shape)]
+
+
+def reshaped(builder: Builder, x: Value, kept: int, *sizes: int) -> Value:
+    return x if x.shape[kept:] == sizes else builder.add(Reshape(kept=kept, sizes=sizes), x)[0]
