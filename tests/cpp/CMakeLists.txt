@@ -22,7 +22,7 @@ add_test(NAME plain_c COMMAND plain_c)
 add_library(loops_16_lanes OBJECT ${src}/core/loops.cc)
 target_compile_definitions(loops_16_lanes PRIVATE FASTNORM_ISA=${baseline_isa}
                            FASTNORM_EMULATE_16_LANES)
-target_compile_options(loops_16_lanes PRIVATE -O1 -Wno-psabi)
+target_compile_options(loops_16_lanes PRIVATE -Og -Wno-psabi)
 add_executable(kernel_tests_16_lanes $<TARGET_OBJECTS:cases> $<TARGET_OBJECTS:loops_16_lanes>)
 target_link_libraries(kernel_tests_16_lanes PRIVATE kernels)
 add_test(NAME 16_lanes COMMAND kernel_tests_16_lanes ${baseline_isa})

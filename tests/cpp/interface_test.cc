@@ -56,6 +56,8 @@ TEST(the_norms_interface) {
                  {&x, &dy, &y, &dx, &dgamma, &dbeta, &dresidual});
   CHECK(dx.all(2) && dresidual.all(1) && dgamma.all(15) && dbeta.all(5));
 
+  norm.activation.name = "silu";
+  check_rejected([&](auto* e) { return fastnorm_norm_backward(&norm, &gradients, e); }, "slope");
   residual.dtype = FASTNORM_FLOAT16;
   check_rejected(forward, "`residual` to be float32. Received: float16");
   norm.activation.name = "tanh";

@@ -16,7 +16,7 @@ TEST(every_supported_set_can_be_selected_and_no_other) {
 }
 
 ISA_TEST(unknown_names_have_no_kernels) {
-  CHECK(active_isa().norm.find("softmax", DType::kFloat32) == nullptr);
+  CHECK(active_isa().norm.find({"softmax", 0, {}}, DType::kFloat32) == nullptr);
   CHECK(active_isa().update.find("adafactor") == nullptr);
 }
 

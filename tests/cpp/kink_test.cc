@@ -7,13 +7,14 @@ namespace {
 
 constexpr int kWidth = 2 * kMaxLanes + 3;
 
-// Every kink, and a near neighbour on each side, in whole vectors and in a tail.
+// Every kink, and a neighbour on each side, in whole vectors and in a tail.
 Tensor around_the_kinks(Format format) {
   constexpr float kKinks[] = {0, -0.f, 1.5, -3, 3};
   Floats values(kWidth);
   for (int i = 0; i < kWidth; ++i) {
     values[i] = kKinks[i % 5];
-    if (i % 3) values[i] += static_cast<float>((i % 3 == 1 ? 2 : -2) * format.ulp());
+    const double ulp = format.ulp() * (std::abs(values[i]) < 2 ? 1 : 2);
+    if (i % 3) values[i] += static_cast<float>(i % 3 == 1 ? ulp : -ulp);
   }
   return {format, values};
 }
@@ -31,7 +32,7 @@ void check_slopes(const NormCase& test, const Tensor& dz) {
   for (int i = 0; i < kWidth; ++i) {
     const double z = test.residual[i];
     const Context context(test.name() + " at " + std::to_string(z));
-    const double expected = 2 * test.activation.slope_at(z, test.shortcut == Shortcut::kOutput);
+    const double expected = 2 * test.activation.slope_at(z);
     CHECK_NEAR(dz[i], expected, 8 * kUlp + test.format.rounding(expected));
   }
 }
@@ -77,15 +78,15 @@ ISA_TEST(sample_norms_at_the_kinks) {
 }
 
 ISA_TEST(a_flat_part_stops_an_infinite_gradient) {
-  for (const Shortcut shortcut : {Shortcut::kResidual, Shortcut::kOutput}) {
-    NormCase test = case_of(kFloat32, kActivations[2], shortcut);
+  for (const Activation& activation : kActivations) {
+    if (std::string(activation.name) != "capped_relu") continue;
+    const Shortcut shortcut =
+        activation.slope_from_output ? Shortcut::kOutput : Shortcut::kResidual;
+    NormCase test = case_of(kFloat32, activation, shortcut);
     test.dy = Tensor(kFloat32, Floats(kWidth, kInfinity));
     const Tensor dz = test.backward(false).dresidual;
-    for (int i = 0; i < kWidth; ++i) {
-      const double slope =
-          test.activation.slope_at(test.residual[i], shortcut == Shortcut::kOutput);
-      CHECK(dz[i] == (slope ? kInfinity : 0));
-    }
+    for (int i = 0; i < kWidth; ++i)
+      CHECK(dz[i] == (activation.slope_at(test.residual[i]) ? kInfinity : 0));
   }
 }
 

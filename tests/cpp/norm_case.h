@@ -16,17 +16,12 @@ struct Activation {
   std::vector<double> kinks;
   double (*value)(double z);
   double (*slope)(double z);
+  float kink_slopes[2] = {};
 
-  // The slopes at its kinks are those of neither side. A flat part's output lies at a kink, so it
-  // can stand in for the input only with slopes of 0 there.
-  fastnorm_activation given(bool from_output = false) const {
-    if (from_output && std::string(name) == "capped_relu") return {name, parameter, {0, 0}};
-    return {name, parameter, {.375, .625}};
-  }
-  double slope_at(double z, bool from_output = false) const {
+  fastnorm_activation given() const { return {name, parameter, {kink_slopes[0], kink_slopes[1]}}; }
+  double slope_at(double z) const {
     const auto kink = std::find(kinks.begin(), kinks.end(), z);
-    const bool chosen = kink != kinks.end() && std::string(name) != "relu";
-    return chosen ? given(from_output).kink_slopes[kink - kinks.begin()] : slope(z);
+    return kink == kinks.end() ? slope(z) : kink_slopes[kink - kinks.begin()];
   }
 };
 
@@ -37,7 +32,7 @@ inline double near_erf(double z) {
 }
 
 // clang-format off
-inline const Activation kActivations[] = {
+inline const Activation kUsual[] = {
     {"linear", 0, true, {},
      [](double z) { return z; },
      [](double) { return 1.0; }},
@@ -49,13 +44,15 @@ inline const Activation kActivations[] = {
      [](double z) { return z > 0 && z < 1.5 ? 1.0 : 0; }},
     {"leaky_relu", 0.25, true, {0},
      [](double z) { return z > 0 ? z : z / 4; },
-     [](double z) { return z > 0 ? 1 : 0.25; }},
+     [](double z) { return z > 0 ? 1 : 0.25; },
+     {0.25}},
     {"silu", 0, false, {},
      [](double z) { return z * sigmoid(z); },
      [](double z) { return sigmoid(z) * (1 + z * sigmoid(-z)); }},
     {"hard_silu", 0, false, {-3, 3},
      [](double z) { return z * std::clamp(z + 3, 0.0, 6.0) / 6; },
-     [](double z) { return z < -3 ? 0 : z > 3 ? 1 : z / 3 + 0.5; }},
+     [](double z) { return z < -3 ? 0 : z > 3 ? 1 : z / 3 + 0.5; },
+     {0, 1}},
     {"gelu", 0, false, {},
      [](double z) { return z * below(z); },
      [](double z) { return below(z) + z * std::exp(-z * z / 2) / std::sqrt(2 * M_PI); }},
@@ -67,7 +64,21 @@ inline const Activation kActivations[] = {
      }},
 };
 // clang-format on
-inline const Activation &kLinear = kActivations[0], &kRelu = kActivations[1];
+inline const Activation &kLinear = kUsual[0], &kRelu = kUsual[1];
+
+// Those, and then with the slopes of a kink's other side, and of neither.
+inline const std::vector<Activation> kActivations = [] {
+  std::vector<Activation> all(std::begin(kUsual), std::end(kUsual));
+  const auto add = [&](Activation a, float lower, float upper, bool slope_from_output) {
+    a.kink_slopes[0] = lower, a.kink_slopes[1] = upper, a.slope_from_output = slope_from_output;
+    all.push_back(a);
+  };
+  const Activation &capped = kUsual[2], &leaky = kUsual[3], &hard_silu = kUsual[5];
+  add(capped, 0, 1, false), add(leaky, 1, 0, true);
+  add(capped, 0, .5, false), add(capped, .375, 0, false), add(leaky, .375, 0, true);
+  add(hard_silu, .375, .625, false);
+  return all;
+}();
 
 inline int64_t channel_of(Extent extent, int64_t i) { return i / extent.inner % extent.channels; }
 
@@ -155,7 +166,7 @@ struct NormCase {
     norm.gamma = gamma.data();
     norm.beta = beta.data();
     norm.epsilon = kEpsilon;
-    norm.activation = activation.given(shortcut == Shortcut::kOutput);
+    norm.activation = activation.given();
     return norm;
   }
 

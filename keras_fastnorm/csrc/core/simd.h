@@ -207,6 +207,10 @@ FASTNORM_INLINE Bits16 encode(Vec v, Half) {
 // Reads n <= kLanes elements. The other lanes are zero.
 template <class T>
 FASTNORM_INLINE Vec load(const T* from, int n = kLanes) {
+#if defined(FASTNORM_AVX512)
+  if (n < kLanes)
+    return decode(bit_cast<Bits16>(_mm256_maskz_loadu_epi16((1u << n) - 1, from)), T{});
+#endif
   Bits16 raw{};
   memcpy(&raw, from, n * sizeof(T));
   return decode(raw, T{});
@@ -224,6 +228,9 @@ FASTNORM_INLINE Vec load(const float* from, int n = kLanes) {
 template <class T>
 FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
   const Bits16 raw = encode(v, T{});
+#if defined(FASTNORM_AVX512)
+  if (n < kLanes) return _mm256_mask_storeu_epi16(to, (1u << n) - 1, bit_cast<__m256i>(raw));
+#endif
   memcpy(to, &raw, n * sizeof(T));
 }
 

@@ -7,7 +7,7 @@
 namespace fastnorm {
 
 ElementwiseKernel::ElementwiseKernel(const Elementwise& ops, int64_t channels, const float* bias)
-    : kernels_(*active_isa().norm.find(ops.activation.name, DType::kFloat32)),
+    : kernels_(*active_isa().norm.find(ops.activation, DType::kFloat32)),
       parameter_(ops.activation.parameter),
       length_(round_up(channels, kMaxLanes) + kMaxLanes),
       idle_(!ops.mean && !ops.residual && !bias && !std::strcmp(ops.activation.name, "linear")),

@@ -5,51 +5,90 @@
 // a.parameter. A NaN in z must reach the value.
 #pragma once
 
+#include <cfloat>
+
 #include "core/simd.h"
 #include "fastnorm.h"
 
 namespace fastnorm {
 namespace {
 
-// dy * slope where z is at the kink, at the end of a flat part. A slope of 0 is skipped, so that
-// an infinite dy gives no NaN there: a saved output lies at the kink all over that part.
-FASTNORM_INLINE Vec at_kink(Vec dy, Vec z, float kink, float slope, Vec elsewhere) {
-  return slope == 0 ? elsewhere : z == kink ? dy * slope : elsewhere;
-}
+struct Defaults {
+  // Whether the output can stand in for z in the backward pass.
+  static constexpr bool kOutputGivesSlope = false;
+  // Whether writing the gradient out is cheaper than computing it in both backward passes.
+  static constexpr bool kCostly = false;
+  // How many `kink_slopes` it takes. If any, kink(i, p) is where kink i lies, and gives_slopes(a)
+  // tells whether `backward` gives them. It gives the usual ones, which are those of one side.
+  static constexpr int kKinks = 0;
+};
 
-struct Linear {
+// For any other slopes, at the price of two more tests.
+template <class Activation>
+struct WithAnySlopes : Activation {
+  static constexpr bool kCostly = true;
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
+    Vec g = Activation::backward(dy, z, a);
+    for (int i = 0; i < Activation::kKinks; ++i) {
+      const Vec slope = splat(a.kink_slopes[i]);
+      // A slope of 0 stops an infinite dy too, as a flat part does.
+      g = z == Activation::kink(i, a.parameter) ? (slope == 0 ? Vec{} : dy * slope) : g;
+    }
+    return g;
+  }
+};
+
+struct Linear : Defaults {
   static constexpr const char* kName = "linear";
+  static constexpr bool kOutputGivesSlope = true;
   static FASTNORM_INLINE Vec value(Vec z, float) { return z; }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec, const fastnorm_activation&) { return dy; }
 };
 
-struct Relu {
+struct Relu : Defaults {
   static constexpr const char* kName = "relu";
+  static constexpr bool kOutputGivesSlope = true;
   static FASTNORM_INLINE Vec value(Vec z, float) { return at_least(z, Vec{}); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     return z > 0 ? dy : Vec{};
   }
 };
 
-struct CappedRelu {
+struct CappedRelu : Defaults {
   static constexpr const char* kName = "capped_relu";
+  static constexpr bool kOutputGivesSlope = true;
+  static constexpr int kKinks = 2;
+  static FASTNORM_INLINE float kink(int i, float cap) { return i ? cap : 0; }
+  static bool gives_slopes(const fastnorm_activation& a) {
+    return a.kink_slopes[0] == 0 && (a.kink_slopes[1] == 0 || a.kink_slopes[1] == 1);
+  }
   static FASTNORM_INLINE Vec value(Vec z, float cap) { return clamp(z, 0, cap); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
-    const Vec g = (z > 0) & (z < a.parameter) ? dy : Vec{};
-    return at_kink(dy, z, a.parameter, a.kink_slopes[1], at_kink(dy, z, 0, a.kink_slopes[0], g));
+    // The cap for a slope of 1 there, and the float just below it for a slope of 0.
+    const float last = a.parameter * (1 - (a.kink_slopes[1] != 1) * 0x1p-24f);
+    return (z > 0) & (z <= last) ? dy : Vec{};
   }
 };
 
-struct LeakyRelu {
+struct LeakyRelu : Defaults {
   static constexpr const char* kName = "leaky_relu";
+  static constexpr bool kOutputGivesSlope = true;
+  static constexpr int kKinks = 1;
+  static FASTNORM_INLINE float kink(int, float) { return 0; }
+  static bool gives_slopes(const fastnorm_activation& a) {
+    return a.kink_slopes[0] == a.parameter || a.kink_slopes[0] == 1;
+  }
   static FASTNORM_INLINE Vec value(Vec z, float slope) { return z > 0 ? z : z * slope; }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
-    return z > 0 ? dy : dy * (z == 0 ? splat(a.kink_slopes[0]) : splat(a.parameter));
+    // For a slope of 1 at 0, the bound is just below. A subnormal one might be read as zero.
+    const float bound = (a.kink_slopes[0] == 1) * -FLT_MIN;
+    return z > bound ? dy : dy * a.parameter;
   }
 };
 
-struct Silu {
+struct Silu : Defaults {
   static constexpr const char* kName = "silu";
+  static constexpr bool kCostly = true;
   static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-z)); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     const Vec sigmoid = 1.f / (1.f + exp(-z));
@@ -57,19 +96,24 @@ struct Silu {
   }
 };
 
-struct HardSilu {
+struct HardSilu : Defaults {
   static constexpr const char* kName = "hard_silu";
+  static constexpr int kKinks = 2;
+  static FASTNORM_INLINE float kink(int i, float) { return i ? 3 : -3; }
+  static bool gives_slopes(const fastnorm_activation& a) {
+    return a.kink_slopes[0] == 0 && a.kink_slopes[1] == 1;
+  }
   static FASTNORM_INLINE Vec value(Vec z, float) { return z * (clamp(z + 3.f, 0, 6) * (1.f / 6)); }
-  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
-    Vec slope = mul_add(z, splat(1.f / 3), splat(0.5f));
-    slope = z == -3 ? splat(a.kink_slopes[0]) : z == 3 ? splat(a.kink_slopes[1]) : slope;
-    return z < -3 ? Vec{} : z > 3 ? dy : dy * slope;
+  static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
+    const Vec between = dy * mul_add(z, splat(1.f / 3), splat(0.5f));
+    return z <= -3 ? Vec{} : z >= 3 ? dy : between;
   }
 };
 
 // z * P(z), where P is the normal distribution function.
-struct Gelu {
+struct Gelu : Defaults {
   static constexpr const char* kName = "gelu";
+  static constexpr bool kCostly = true;
   static FASTNORM_INLINE Vec value(Vec z, float) { return z * below(z, bell(z)); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     const Vec e = bell(z);
@@ -91,8 +135,9 @@ struct Gelu {
 };
 
 // z * (1 + tanh(u / 2)) / 2 is z * sigmoid(u).
-struct ApproximateGelu {
+struct ApproximateGelu : Defaults {
   static constexpr const char* kName = "approximate_gelu";
+  static constexpr bool kCostly = true;
   static FASTNORM_INLINE Vec value(Vec z, float) { return z / (1.f + exp(-u(z))); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation&) {
     z = clamp(z, -9.5f, 9.5f);  // the slope is 0 or 1 by then, and further out e would overflow
@@ -105,16 +150,6 @@ struct ApproximateGelu {
   static constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;  // sqrt(8 / pi)
   static FASTNORM_INLINE Vec u(Vec z) { return z * mul_add(z * z, splat(kCubic), splat(kLinear)); }
 };
-
-// Whether writing the gradient out is cheaper than computing it in both backward passes.
-template <class Activation>
-constexpr bool kCostly = false;
-template <>
-constexpr bool kCostly<Silu> = true;
-template <>
-constexpr bool kCostly<Gelu> = true;
-template <>
-constexpr bool kCostly<ApproximateGelu> = true;
 
 #define FASTNORM_ACTIVATIONS \
   Linear, Relu, CappedRelu, LeakyRelu, Silu, HardSilu, Gelu, ApproximateGelu

@@ -99,7 +99,8 @@ void moments(const NormOperands& operands, const Tile& tile, Sums sums) {
 }
 
 // What a pass reads besides x and dy. It is a template argument, to keep tests out of the loops.
-enum Extra { kNothing, kResidual, kOutput };
+// Beside a costly activation they go unnoticed, so there one loop with tests saves compiling three.
+enum Extra { kNothing, kResidual, kOutput, kWhatIsSet };
 
 // The operands at some rows. It is a copy that stores can't alias, so it stays in registers.
 template <class T, class Activation, Extra With, class R>
@@ -119,9 +120,11 @@ struct View {
   }
   FASTNORM_INLINE Vec d(At i) const { return read(o.x, i) - mean; }
   FASTNORM_INLINE Vec z(Vec d, At i) const {
-    if (With == kOutput) return read(o.y, i);
+    if (With == kOutput || (With == kWhatIsSet && Activation::kOutputGivesSlope && o.y))
+      return read(o.y, i);
     const Vec norm = mul_add(d, scale, offset);
-    return With == kResidual ? norm + read(o.residual, i) : norm;
+    const bool adds = With == kResidual || (With == kWhatIsSet && o.residual);
+    return adds ? norm + read(o.residual, i) : norm;
   }
   FASTNORM_INLINE Vec g(Vec d, At i) const {
     return Activation::backward(read(o.dy, i), z(d, i), o.activation);
@@ -146,12 +149,17 @@ void forward(const NormOperands& operands, const Tile& tile) {
       v.write(i, Activation::value(v.z(v.d(i), i), v.o.activation.parameter));
     });
   };
-  if (operands.residual) return for_each_view<T, Activation, kResidual>(operands, tile, body);
-  for_each_view<T, Activation, kNothing>(operands, tile, body);
+  if constexpr (Activation::kCostly) {
+    for_each_view<T, Activation, kWhatIsSet>(operands, tile, body);
+  } else if (operands.residual) {
+    for_each_view<T, Activation, kResidual>(operands, tile, body);
+  } else {
+    for_each_view<T, Activation, kNothing>(operands, tile, body);
+  }
 }
 
 // The sums over a tile's few rows are in float, and longer ones in double.
-template <class T, class Activation, Extra With, bool Keep = With != kNothing>
+template <class T, class Activation, Extra With>
 void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sums) {
   alignas(64) float first[kMaxTileWidth], second[kMaxTileWidth];
   for (int j = 0; j < tile.width; j += kLanes) store(first + j, Vec{}), store(second + j, Vec{});
@@ -161,7 +169,7 @@ void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sum
       const Vec d = v.d(i), g = v.g(d, i);
       sum += g;
       products = mul_add(g, d, products);
-      if (Keep) v.write(i, g);
+      if (With == kWhatIsSet ? v.o.out != nullptr : With != kNothing) v.write(i, g);
     });
     const int j = v.rows.column;
     store(first + j, load(first + j) + sum);
@@ -175,37 +183,41 @@ void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sum
 
 // Not in half precision, where g would be rounded.
 template <class T, class Activation>
-constexpr bool kKeepsG = kCostly<Activation> && sizeof(T) == sizeof(float);
+constexpr bool kKeepsG = Activation::kCostly && sizeof(T) == sizeof(float);
 
 template <class T, class Activation>
 void backward_sums(const NormOperands& operands, const Tile& tile, Sums sums) {
-  if (operands.y) return backward_sums_with<T, Activation, kOutput>(operands, tile, sums);
-  if (operands.residual) return backward_sums_with<T, Activation, kResidual>(operands, tile, sums);
-  if constexpr (kKeepsG<T, Activation>) {
-    if (operands.out)
-      return backward_sums_with<T, Activation, kNothing, true>(operands, tile, sums);
+  if constexpr (Activation::kCostly) {
+    backward_sums_with<T, Activation, kWhatIsSet>(operands, tile, sums);
+  } else if (operands.residual) {
+    backward_sums_with<T, Activation, kResidual>(operands, tile, sums);
+  } else if (!operands.y) {
+    backward_sums_with<T, Activation, kNothing>(operands, tile, sums);
+  } else if constexpr (Activation::kOutputGivesSlope) {
+    backward_sums_with<T, Activation, kOutput>(operands, tile, sums);
   }
-  backward_sums_with<T, Activation, kNothing>(operands, tile, sums);
 }
 
 template <class T, class Activation>
 void backward_input(const NormOperands& operands, const Tile& tile) {
-  if (!operands.dx_slope) {
-    // Fixed statistics. An infinite x must not reach dx through a slope of zero.
-    for_each_view<T, Activation, kNothing>(operands, tile, [](const auto& v) FASTNORM_LAMBDA {
-      v.rows.each([&](At i) FASTNORM_LAMBDA { v.write(i, v.g(v.d(i), i) * v.scale); });
+  const auto pass = [&](bool fixed_statistics) FASTNORM_LAMBDA {
+    const int64_t first = tile.column;
+    for_each_view<T, Activation, kNothing>(operands, tile, [&](const auto& v) FASTNORM_LAMBDA {
+      const int64_t j = first + v.rows.column;
+      const Vec slope = fixed_statistics ? Vec{} : load(v.o.dx_slope + j);
+      const Vec offset = fixed_statistics ? Vec{} : load(v.o.dx_offset + j);
+      v.rows.each([&](At i) FASTNORM_LAMBDA {
+        const Vec d = v.d(i), g = v.g(d, i);
+        // An infinite x must not reach dx through a slope of zero.
+        v.write(i, fixed_statistics ? g * v.scale : mul_add(g, v.scale, mul_add(d, slope, offset)));
+      });
     });
-    return;
+  };
+  if constexpr (Activation::kCostly) {
+    pass(!operands.dx_slope);
+  } else {
+    operands.dx_slope ? pass(false) : pass(true);
   }
-  const float* slopes = operands.dx_slope + tile.column;
-  const float* offsets = operands.dx_offset + tile.column;
-  for_each_view<T, Activation, kNothing>(operands, tile, [&](const auto& v) FASTNORM_LAMBDA {
-    const Vec slope = load(slopes + v.rows.column), offset = load(offsets + v.rows.column);
-    v.rows.each([&](At i) FASTNORM_LAMBDA {
-      const Vec d = v.d(i);
-      v.write(i, mul_add(v.g(d, i), v.scale, mul_add(d, slope, offset)));
-    });
-  });
 }
 
 template <class Activation>

@@ -85,7 +85,7 @@ struct Plan {
 
   explicit Plan(const Norm& norm)
       : tiling(norm.extent),
-        kernels(*active_isa().norm.find(norm.activation.name, norm.dtype)),
+        kernels(*active_isa().norm.find(norm.activation, norm.dtype)),
         inverse(inverse_deviations(norm)),
         mean(table(tiling, [&](int64_t c) { return norm.mean[c]; })),
         scale(table(tiling, [&](int64_t c) { return norm.gamma[c] * inverse[c]; })),
@@ -104,7 +104,7 @@ ChannelSums moment_sums(Extent extent, DType dtype, const void* x) {
   if (extent.size() == 0) return {zeros, zeros};
   NormOperands operands{};
   operands.x = x;
-  const auto kernel = active_isa().norm.find("linear", dtype)->moments;
+  const auto kernel = active_isa().norm.find(kNoActivation, dtype)->moments;
   return reduce(Tiling(extent), extent.channels, operands, kernel);
 }
 
@@ -122,7 +122,7 @@ void share_within(int64_t group, ChannelSums* sums) {
 
 fastnorm_activation known_activation(fastnorm_activation activation) {
   const char* name = &given(activation.name, "activation");
-  if (!active_isa().norm.find(name, DType::kFloat32)) {
+  if (!active_isa().norm.find(activation, DType::kFloat32)) {
     reject(std::string("No kernel for the activation '") + name + "'.");
   }
   return activation;
@@ -131,7 +131,7 @@ fastnorm_activation known_activation(fastnorm_activation activation) {
 void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums) {
   NormOperands operands{};
   operands.x = x;
-  const auto kernel = active_isa().norm.find("linear", DType::kFloat32)->moments;
+  const auto kernel = active_isa().norm.find(kNoActivation, DType::kFloat32)->moments;
   for (int j = 0; j < width; j += kMaxTileWidth) {
     kernel(operands, {j, stride, 0, rows, std::min(kMaxTileWidth, width - j)},
            {sums.first + j, sums.second + j});
@@ -194,6 +194,9 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
   NormOperands& operands = plan.operands;
   operands.dy = gradients.dy;
   operands.y = gradients.y;
+  if (gradients.y && !plan.kernels.takes_y) {
+    reject(std::string("The output of '") + norm.activation.name + "' doesn't give its slope.");
+  }
   void* g = nullptr;
   ChannelSums sums;
   if (gradients.dgamma) {
@@ -221,7 +224,7 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
   }
   auto kernel = plan.kernels.backward_input;
   if (g) {  // the activation is done with
-    kernel = active_isa().norm.find("linear", norm.dtype)->backward_input;
+    kernel = active_isa().norm.find(kNoActivation, norm.dtype)->backward_input;
     operands.dy = g;
     operands.residual = operands.y = nullptr;
   }

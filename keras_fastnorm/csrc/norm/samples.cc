@@ -75,7 +75,7 @@ Cut parts_of(const SampleNorm& norm) {
 
 void normalize_samples(const SampleNorm& norm, const RowOutputs& outputs) {
   if (norm.samples == 0) return;
-  const auto kernel = active_isa().norm.find(norm.own.activation.name, norm.dtype)->rows_forward;
+  const auto kernel = active_isa().norm.find(norm.own.activation, norm.dtype)->rows_forward;
   const Cut parts = parts_of(norm);
   parallel_for(parts.count, [&](int64_t part) {
     if (!norm.groups) return kernel(norm.own, outputs, parts.begin(part), parts.end(part));
@@ -89,7 +89,7 @@ void normalize_samples_backward(const SampleNorm& norm, const RowGradients& grad
   const int64_t width = norm.own.width, length = round_up(width, kMaxLanes);
   std::fill_n(dgamma, width, 0.f), std::fill_n(dbeta, width, 0.f);
   if (norm.samples == 0) return;
-  const auto kernel = active_isa().norm.find(norm.own.activation.name, norm.dtype)->rows_backward;
+  const auto kernel = active_isa().norm.find(norm.own.activation, norm.dtype)->rows_backward;
   const Cut parts = parts_of(norm);
   const int64_t step = norm.groups ? 1 : 64;
   std::vector<double> totals(parts.count * 2 * length);

@@ -82,6 +82,7 @@ struct NormKernels {
   // out = g * scale + d * dx_slope + dx_offset.
   void (*backward_input)(const NormOperands&, const Tile&);
   bool keeps_g;
+  bool takes_y;  // whether `y` may be set
   void (*elementwise)(const ElementwiseRows&, const ElementwiseTables&);
   bool is_costly;  // the activation
   void (*rows_forward)(const RowNorm&, const RowOutputs&, int64_t first, int64_t end);
@@ -92,7 +93,7 @@ struct NormKernels {
 
 struct NormLoops {
   // Null for an unknown activation.
-  const NormKernels* (*find)(const char* activation, DType);
+  const NormKernels* (*find)(const fastnorm_activation&, DType);
 };
 
 }  // namespace fastnorm

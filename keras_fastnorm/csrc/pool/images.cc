@@ -76,7 +76,7 @@ void mean_backward(const Images& images, const float* dy, const float* skip, flo
   const double share = share_of_each(images);
   for (int64_t i = 0; i < images.count * channels; ++i)
     shares[i] = static_cast<float>(dy[i] * share);
-  const auto kernel = active_isa().norm.find("linear", DType::kFloat32)->elementwise;
+  const auto kernel = active_isa().norm.find(kNoActivation, DType::kFloat32)->elementwise;
   Parts(images).run([&](int64_t, int64_t image, int64_t pixel, int count, float*) {
     const float* from = skip ? skip + pixel * channels : zeros.data();
     kernel({from, nullptr, nullptr, dx + pixel * channels, skip ? channels : 0, channels, count,
@@ -90,7 +90,7 @@ void gate_backward(const Images& images, const Source& x, const float* gate, con
   const int channels = images.channels;
   const Source gated(dy, channels, {}, gate, images.pixels);
   const std::vector<float> zeros(kMaxTileWidth + kMaxLanes);
-  const auto kernel = active_isa().norm.find("linear", DType::kFloat32)->backward_sums;
+  const auto kernel = active_isa().norm.find(kNoActivation, DType::kFloat32)->backward_sums;
   Parts(images).reduce(
       1, 1, dgate, [&](Sums sums, int64_t, int64_t pixel, int count, float* spare) {
         NormOperands operands{};
