@@ -3,9 +3,9 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 from models import twins
-from support import BACKEND, assert_close, forward_backward, normal
+from support import BACKEND, assert_close, forward_backward, normal, to_numpy
 
 from keras_fastnorm import convert, report
 
@@ -53,3 +53,51 @@ def test_the_slope_at_each_kink_is_the_backends_own(kind, route):
     passes = (forward_backward(m, [x], traced=True, training=True) for m in (convert(model), stock))
     assert_close(*passes)
     assert routes_of_weighted_layers(model) == {route}
+
+
+def assert_stocks_where_it_has_a_number(make, x, factors=1.0):
+    """An infinity counts as a number. Stock's NaNs depend on how its kernel pads and sums."""
+    model, stock = twins(make)
+
+    def run(m):
+        return forward_backward(m, [x], lambda x: ops.multiply(m(x, training=True), factors))
+
+    passes = run(convert(model)), run(stock)
+    for ours, theirs in zip(*map(keras.tree.flatten, passes), strict=True):
+        ours, theirs = to_numpy(ours), to_numpy(theirs)
+        finite, infinite = np.isfinite(theirs), np.isinf(theirs)
+        assert_close(ours[finite], theirs[finite])
+        np.testing.assert_array_equal(ours[infinite], theirs[infinite])
+    assert {row.route for row in report(model).layers} == {"native"}
+
+
+def convolution(activation=None):
+    """Large enough for Winograd's method."""
+    conv = layers.Conv2D(16, 3, padding="same", activation=activation)
+    return keras.Sequential([keras.Input((14, 14, 16)), conv])
+
+
+@pytest.mark.parametrize(
+    ("value", "activation"),
+    [(np.inf, None), (np.inf, "relu6"), (-3.4e38, "relu6"), (-3.4e38, "tanh")],
+)
+def test_a_patch_of_huge_inputs_through_a_3x3_convolution(value, activation):
+    x = normal((2, 14, 14, 16))
+    x[0, 4:6, 4:6, 0] = x[1, 5:7, 5:7, 0] = value  # in the middle of a tile, and across four
+    assert_stocks_where_it_has_a_number(lambda: convolution(activation), x)
+
+
+def test_infinite_gradients_through_a_3x3_convolution():
+    x = normal((1, 14, 14, 16))
+    factors = np.ones_like(x)
+    factors[0, 0, 5, 0] = factors[0, 6, 6, 1] = np.inf  # one is beside the padding
+    assert_stocks_where_it_has_a_number(convolution, x, factors)
+
+
+def test_the_mean_of_an_image_that_starts_with_an_infinity():
+    def make():
+        return keras.Sequential([keras.Input((3, 3, 2)), layers.GlobalAveragePooling2D()])
+
+    x = normal((2, 3, 3, 2))
+    x[0, 0, 0, 0] = np.inf
+    assert_stocks_where_it_has_a_number(make, x)

@@ -1,5 +1,6 @@
 #include "conv/conv.h"
 
+#include <array>
 #include <numeric>
 
 #include "conv/winograd.h"
@@ -26,6 +27,25 @@ void for_each_term(const Conv& conv, Visit visit) {
       if (inside) visit(output * step + input, pixel, tap);
     }
   }
+}
+
+// y, dx and dweights.
+std::array<Exact, 3> exact_products(const Conv& conv, const Floats& x, const Floats& w,
+                                    const Floats& dy) {
+  const int64_t channels = conv.groups * conv.channels, filters = conv.all_filters();
+  Exact outputs(dy.size()), inputs(x.size()), weights(w.size());
+  for_each_term(conv, [&](int64_t input, int64_t output, int64_t tap) {
+    for (int k = 0; k < conv.channels; ++k) {
+      for (int f = 0; f < filters; ++f) {
+        const int64_t from = input * channels + f / conv.filters * conv.channels + k;
+        const int64_t to = output * filters + f, weight = (tap * conv.channels + k) * filters + f;
+        outputs.add(to, double{x[from]} * w[weight]);
+        inputs.add(from, double{dy[to]} * w[weight]);
+        weights.add(weight, double{x[from]} * dy[to]);
+      }
+    }
+  });
+  return {outputs, inputs, weights};
 }
 
 void check_moments(const Floats& y, const Floats& mean, const Floats& variance) {
@@ -63,18 +83,8 @@ Floats check(const Conv& conv, int kind = 0, bool biased = true) {
   conv_input_gradient(conv, Source(dy.data(), filters), w.data(), back);
   conv_weight_gradient(conv, first.source(raw), dy.data(), dw.data(), db.data());
 
-  Exact outputs(y.size()), inputs(dx.size()), weights(dw.size()), sums(db.size());
-  for_each_term(conv, [&](int64_t input, int64_t output, int64_t tap) {
-    for (int k = 0; k < conv.channels; ++k) {
-      for (int f = 0; f < filters; ++f) {
-        const int64_t from = input * channels + f / conv.filters * conv.channels + k;
-        const int64_t to = output * filters + f, weight = (tap * conv.channels + k) * filters + f;
-        outputs.add(to, double{x[from]} * w[weight]);
-        inputs.add(from, double{dy[to]} * w[weight]);
-        weights.add(weight, double{x[from]} * dy[to]);
-      }
-    }
-  });
+  auto [outputs, inputs, weights] = exact_products(conv, x, w, dy);
+  Exact sums(db.size());
   for (size_t i = 0; i < dy.size(); ++i) {
     sums.add(i % filters, dy[i]);
     if (biased) outputs.add(i, b[i % filters]);
@@ -178,6 +188,100 @@ ISA_TEST(winograd_keeps_a_nan_within_its_reach) {
           std::abs(i / kSize - pixel / kSize) <= 1 && std::abs(i % kSize - pixel % kSize) <= 1;
       CHECK(near ? std::isnan(y[i * kChannels]) : y[i * kChannels] == 0);
     }
+  }
+}
+
+// Sets a 2x2 patch at the top of the first image: in one channel if the value is infinite, and else
+// in all.
+void set_patch(Floats& images, int64_t width, int64_t channels, float value) {
+  for (const int64_t pixel : {int64_t{5}, int64_t{6}, width + 5, width + 6}) {
+    std::fill_n(&images[pixel * channels], std::isinf(value) ? 1 : channels, value);
+  }
+}
+
+// Returns all results, one after another.
+Floats check_with_a_patch(const Conv& conv, float value, bool in_dy, bool has_prologue) {
+  const int64_t channels = conv.groups * conv.channels, filters = conv.all_filters();
+  Floats raw = uniform(conv.input_pixels() * channels, -1, 1, 1), x = raw;
+  Floats dy = uniform(conv.pixels() * filters, -2, 2, 2);
+  Floats w = uniform(conv.patch() * filters, -.5, .5, 3);
+  // With one sign for each filter, the true sums are infinite, and not NaN.
+  for (size_t i = 0; std::isinf(value) && i < w.size(); ++i)
+    w[i] = std::copysign(w[i], i % filters % 2 - .5f);
+  in_dy ? set_patch(dy, conv.columns.outputs, filters, value)
+        : set_patch(raw, conv.columns.inputs, channels, value);
+  Elementwise leaky;
+  if (has_prologue) leaky.activation = {"leaky_relu", .75, {}};
+  const Source source(raw.data(), channels, leaky);
+  source.read_all(conv.input_pixels(), x.data());
+
+  const Floats bias = uniform(filters, -1, 1, 4), residual = uniform(dy.size(), -1, 1, 5),
+               skip = uniform(x.size(), -1, 1, 6);
+  Floats y(dy.size(), kNan), capped = y, dx(x.size(), kNan), dw(w.size(), kNan);
+  Floats db(filters, kNan), mean = db, variance = db;
+  Sink plain(y.data(), filters);
+  conv_forward(conv, source, w.data(), bias.data(), plain);
+  Elementwise relu6, add;
+  relu6.residual = residual.data(), relu6.activation = {"capped_relu", 6, {}};
+  add.residual = skip.data();
+  Sink epilogue(capped.data(), filters, relu6, nullptr, true), back(dx.data(), channels, add);
+  conv_forward(conv, source, w.data(), bias.data(), epilogue);
+  epilogue.moments(conv.pixels(), mean.data(), variance.data());
+  conv_input_gradient(conv, Source(dy.data(), filters), w.data(), back);
+  conv_weight_gradient(conv, source, dy.data(), dw.data(), db.data());
+
+  auto [outputs, inputs, weights] = exact_products(conv, x, w, dy);
+  Exact sums(filters);
+  for (size_t i = 0; i < y.size(); ++i)
+    outputs.add(i, bias[i % filters]), sums.add(i % filters, dy[i]);
+  for (size_t i = 0; i < dx.size(); ++i) inputs.add(i, skip[i]);
+  outputs.check(y), inputs.check(dx), weights.check(dw), sums.check(db);
+  for (size_t i = 0; i < y.size(); ++i)
+    CHECK(capped[i] == std::clamp(y[i] + residual[i], 0.f, 6.f));
+  check_moments(capped, mean, variance);
+  for (const Floats* more : {&mean, &variance, &dx, &dw, &db})
+    y.insert(y.end(), more->begin(), more->end());
+  return y;
+}
+
+ISA_TEST(infinite_and_huge_inputs_give_the_true_sums) {
+  const Window same{14, 14, 3, 1, 1}, wide{27, 27, 3, 1, 1}, halving{16, 8, 4, 2, 1};
+  const Conv by_winograd{1, 17, 19, {}, same, wide}, in_blocks{1, 17, 65, {}, halving, halving, 2};
+  CHECK(winograd::pays(by_winograd));
+  for (const Conv& conv : {by_winograd, in_blocks}) {
+    for (const float value : {kInfinity, -3.4e38f}) {
+      for (const int place : {0, 1, 2}) {
+        const Context context(std::to_string(conv.channels) + " channels, " +
+                              std::to_string(value) + " in " + std::to_string(place));
+        set_thread_count(1);
+        const Floats alone = check_with_a_patch(conv, value, place == 2, place == 1);
+        set_thread_count(5);
+        CHECK(same_bits(alone, check_with_a_patch(conv, value, place == 2, place == 1)));
+      }
+    }
+  }
+}
+
+ISA_TEST(weight_gradients_of_huge_inputs_on_random_windows) {
+  std::minstd_rand engine(2);
+  const auto upto = [&](int most) { return 1 + static_cast<int>(engine() % most); };
+  const auto window = [&] {
+    Window w{upto(6), upto(6), 1 + upto(2), upto(2), upto(3) - 1};
+    if (w.stride == 1) w.dilation = upto(2);
+    return w;
+  };
+  for (int trial = 0; trial < 40; ++trial) {
+    const Context context("trial " + std::to_string(trial));
+    const Conv conv = trial % 2 ? Conv{2, 1, upto(2), {}, window(), window(), 1 + upto(20)}
+                                : Conv{2, upto(4), upto(5), window(), window(), window(), upto(2)};
+    Floats x = uniform(conv.input_pixels() * conv.groups * conv.channels, -1, 1, 1);
+    for (float& value : x) value *= 3e38f;
+    Floats dy = uniform(conv.pixels() * conv.all_filters(), -2, 2, 2);
+    dy[0] = kInfinity;
+    Floats dw(conv.patch() * conv.all_filters(), kNan);
+    conv_weight_gradient(conv, Source(x.data(), conv.groups * conv.channels), dy.data(), dw.data(),
+                         nullptr);
+    exact_products(conv, x, Floats(dw.size()), dy)[2].check(dw);
   }
 }
 

@@ -15,7 +15,15 @@ struct Exact {
   explicit Exact(size_t count) : sums(count), sizes(count) {}
   void add(int64_t i, double term) { sums[i] += term, sizes[i] += std::abs(term); }
   void check(const Floats& actual) const {
-    for (size_t i = 0; i < sums.size(); ++i) CHECK_NEAR(actual[i], sums[i], 4 * kUlp * sizes[i]);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      if (std::isnan(sums[i])) {
+        CHECK(std::isnan(actual[i]));
+      } else if (std::abs(sums[i]) > std::numeric_limits<float>::max()) {
+        CHECK_NEAR(actual[i], sums[i] * kInfinity, 0);
+      } else {
+        CHECK_NEAR(actual[i], sums[i], 4 * kUlp * sizes[i]);
+      }
+    }
   }
 };
 

@@ -91,6 +91,15 @@ ISA_TEST(a_maximum_shows_a_nan_wherever_it_is) {
   }
 }
 
+ISA_TEST(a_mean_shows_an_infinity_wherever_it_is) {
+  for (int place = 0; place < 3; ++place) {
+    Floats x{1, 3, 2}, mean(1);
+    x[place] = -kInfinity;
+    mean_forward({1, 3, 1}, Source(x.data(), 1), mean.data());
+    CHECK(mean[0] == -kInfinity);
+  }
+}
+
 // Returns the sums.
 Floats check(const Images& images, int kind) {
   const int64_t channels = images.channels;

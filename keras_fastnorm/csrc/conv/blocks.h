@@ -1,6 +1,8 @@
 // What the dense convolutions share: their weights as a matrix, and the places of their outputs.
 #pragma once
 
+#include <atomic>
+
 #include "conv/conv.h"
 #include "conv/table.h"
 
@@ -54,6 +56,21 @@ struct Cursor {
       if (plane == planes) plane = 0, ++image;
     }
   }
+};
+
+// Notes whether all the sums that tasks show it are finite, while they are in the cache.
+class FiniteCheck {
+ public:
+  explicit FiniteCheck(bool needed) : needed_(needed) {}
+
+  void show(const float* sums, int64_t stride, int rows, int width) {
+    if (needed_ && !active_isa().all_finite(sums, stride, rows, width)) passed_ = false;
+  }
+  bool passed() const { return passed_; }
+
+ private:
+  const bool needed_;
+  std::atomic<bool> passed_{true};
 };
 
 // Where a convolution's output pixels lie, within its sink.

@@ -10,6 +10,12 @@
 namespace fastnorm {
 namespace {
 
+// Winograd's transforms subtract an infinite input from itself, and sums of huge finite ones can
+// overflow with both signs. Each gives NaN where the true sum is a number or an infinity. So a
+// convolution with a sum that isn't finite is done again directly, with one operand divided by this
+// and the result multiplied by it. That is exact down to 1e-30, and leaves the sums room.
+constexpr float kHeadroom = 0x1p24f;
+
 // The direct method runs the prologue again for each tap that reads it.
 template <class Body>
 void with_cheap_prologue(const Conv& conv, const Source& x, Body body) {
@@ -20,21 +26,111 @@ void with_cheap_prologue(const Conv& conv, const Source& x, Body body) {
   body(Source(whole.data(), x.channels()));
 }
 
-void convolve(const Conv& conv, const Source& source, const Weights& weights, const float* bias,
-              const Outputs& y) {
-  with_cheap_prologue(conv, source, [&](const Source& x) {
-    (winograd::pays(conv) ? winograd::convolve : direct::convolve)(conv, x, weights, bias, y);
-  });
-}
-
 Outputs dense(Sink& sink, int64_t planes, int64_t rows, int64_t columns, int64_t channels) {
   const int64_t line = columns * channels;
   return {sink, sink.y(), planes * rows * line, rows * line, line, channels};
 }
 
+Outputs dense(Sink& sink, const Conv& conv) {
+  return dense(sink, conv.planes.outputs, conv.rows.outputs, conv.columns.outputs,
+               conv.all_filters());
+}
+
 Weights dense(const Conv& conv, const float* data) {
   const int64_t tap = conv.channels * conv.all_filters(), row = conv.columns.kernel * tap;
   return {data, conv.rows.kernel * row, row, tap, conv.all_filters(), 1, conv.filters};
+}
+
+// y = sums * kHeadroom + bias, where the sums are dense. Either may be null.
+void fill(const Conv& conv, const float* sums, const float* bias, const Outputs& y) {
+  const int columns = conv.columns.outputs, width = static_cast<int>(conv.all_filters());
+  const Cut tasks(conv.pixels() / columns, 64, 1);
+  y.sink.open(tasks.count);
+  parallel_for(tasks.count, [&](int64_t task) {
+    for (int64_t line = tasks.begin(task); line < tasks.end(task); ++line) {
+      float* first = y.at(Cursor(conv, line * columns));
+      for (int i = 0; i < columns; ++i) {
+        float* pixel = first + i * y.column_stride;
+        bias ? std::copy_n(bias, width, pixel) : std::fill_n(pixel, width, 0.f);
+        if (!sums) continue;
+        const float* own = sums + (line * columns + i) * width;
+        for (int f = 0; f < width; ++f) pixel[f] += own[f] * kHeadroom;
+      }
+      y.sink.finish(first, y.column_stride, columns, width, task);
+    }
+  });
+}
+
+void convolve_with_headroom(const Conv& conv, const Source& x, const Weights& weights,
+                            const float* bias, const Outputs& y) {
+  const Scratch small(conv.patch() * conv.all_filters()), sums(conv.pixels() * conv.all_filters());
+  parallel_for(conv.taps(), [&](int64_t index) {
+    const Cursor tap(conv.planes.kernel, conv.rows.kernel, conv.columns.kernel, index);
+    float* to = small.data() + index * conv.channels * conv.all_filters();
+    for (int64_t c = 0; c < conv.channels; ++c) {
+      for (int64_t group = 0; group < conv.groups; ++group) {
+        const float* row = weights.at(tap.plane, tap.row, tap.column) + c * weights.channel_stride +
+                           group * weights.group_stride;
+        for (int f = 0; f < conv.filters; ++f) *to++ = row[f * weights.filter_stride] / kHeadroom;
+      }
+    }
+  });
+  Sink plain(sums.data(), conv.all_filters());
+  direct::convolve(conv, x, dense(conv, small.data()), nullptr, dense(plain, conv));
+  fill(conv, sums.data(), bias, y);
+}
+
+void convolve(const Conv& conv, const Source& source, const Weights& weights, const float* bias,
+              const Outputs& y) {
+  const auto method = winograd::pays(conv) ? winograd::convolve : direct::convolve;
+  const std::vector<double> totals = y.sink.totals();
+  with_cheap_prologue(conv, source, [&](const Source& x) {
+    if (method(conv, x, weights, bias, y)) return;
+    y.sink.rewind(totals);
+    convolve_with_headroom(conv, x, weights, bias, y);
+  });
+}
+
+// One tap of a window as a window of its own, without the outputs for which it reads padding.
+struct SingleTap {
+  Window window;
+  int first = 0;  // of those that are left
+
+  SingleTap(const Window& w, int64_t tap) {
+    while (first < w.outputs && !w.has(w.input(first, tap))) ++first;
+    int end = first;
+    while (end < w.outputs && w.has(w.input(end, tap))) ++end;
+    window = {w.inputs, end - first, 1, w.stride, static_cast<int>(-w.input(first, tap))};
+  }
+};
+
+// Each tap goes by itself, so that an infinite dy meets none of the padding's zeros.
+void weight_gradient_with_headroom(const Conv& conv, const Source& x, const float* dy,
+                                   float* dweights) {
+  const int64_t filters = conv.all_filters(), size = conv.channels * filters;
+  const Scratch small(conv.pixels() * filters), unwanted(filters);
+  for (int64_t index = 0; index < conv.taps(); ++index, dweights += size) {
+    const Cursor tap(conv.planes.kernel, conv.rows.kernel, conv.columns.kernel, index);
+    const SingleTap deep(conv.planes, tap.plane), down(conv.rows, tap.row),
+        across(conv.columns, tap.column);
+    Conv own = conv;
+    own.planes = deep.window, own.rows = down.window, own.columns = across.window;
+    if (own.pixels() == 0) {
+      std::fill_n(dweights, size, 0.f);
+      continue;
+    }
+    Cursor at(own, 0);
+    at.for_each_run(own.pixels(), [&](int64_t done, int pixels) {
+      const int64_t plane = at.image * conv.planes.outputs + deep.first + at.plane;
+      const int64_t line = plane * conv.rows.outputs + down.first + at.row;
+      const float* from = dy + (line * conv.columns.outputs + across.first) * filters;
+      std::transform(from, from + pixels * filters, small.data() + done * filters,
+                     [](float g) { return g / kHeadroom; });
+    });
+    conv.is_depthwise() ? depthwise::weight_gradient(own, x, small.data(), dweights)
+                        : direct::weight_gradient(own, x, small.data(), dweights, unwanted.data());
+    for (int64_t i = 0; i < size; ++i) dweights[i] *= kHeadroom;
+  }
 }
 
 // The inputs first, first + stride, ... all meet the same taps. Their gradient is a convolution
@@ -53,23 +149,6 @@ struct Phase {
   }
 };
 
-// For outputs that read nothing.
-void fill(const Conv& conv, const float* bias, const Outputs& y) {
-  const int columns = conv.columns.outputs, width = static_cast<int>(conv.all_filters());
-  const Cut tasks(conv.pixels() / columns, 64, 1);
-  y.sink.open(tasks.count);
-  parallel_for(tasks.count, [&](int64_t task) {
-    for (int64_t line = tasks.begin(task); line < tasks.end(task); ++line) {
-      float* first = y.at(Cursor(conv, line * columns));
-      for (int i = 0; i < columns; ++i) {
-        float* pixel = first + i * y.column_stride;
-        bias ? std::copy_n(bias, width, pixel) : std::fill_n(pixel, width, 0.f);
-      }
-      y.sink.finish(first, y.column_stride, columns, width, task);
-    }
-  });
-}
-
 void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const Outputs& all,
                     int plane, int row, int column) {
   const Phase deep(conv.planes, plane), down(conv.rows, row), across(conv.columns, column);
@@ -82,7 +161,7 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
                      all.plane_stride * planes,
                      all.row_stride * rows,
                      all.column_stride * columns};
-  if (back.patch() == 0 || conv.pixels() == 0) return fill(back, nullptr, some);
+  if (back.patch() == 0 || conv.pixels() == 0) return fill(back, nullptr, nullptr, some);
   const Weights flipped{w.at(deep.last_tap, down.last_tap, across.last_tap),
                         -w.plane_stride * planes,
                         -w.row_stride * rows,
@@ -98,9 +177,8 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
 void conv_forward(const Conv& conv, const Source& x, const float* weights, const float* bias,
                   Sink& y) {
   if (conv.pixels() == 0) return;
-  const Outputs outputs =
-      dense(y, conv.planes.outputs, conv.rows.outputs, conv.columns.outputs, conv.all_filters());
-  if (conv.input_pixels() == 0) return fill(conv, bias, outputs);
+  const Outputs outputs = dense(y, conv);
+  if (conv.input_pixels() == 0) return fill(conv, nullptr, bias, outputs);
   if (conv.is_depthwise()) return depthwise::forward(conv, x, weights, y);
   convolve(conv, x, dense(conv, weights), bias, outputs);
 }
@@ -125,15 +203,20 @@ void conv_weight_gradient(const Conv& conv, const Source& source, const float* d
   const bool empty = conv.pixels() == 0 || conv.input_pixels() == 0;
   if (empty || conv.is_depthwise()) {
     if (dbias) sum_channels({conv.pixels(), conv.all_filters(), 1}, dy, dbias);
-    if (!empty) return depthwise::weight_gradient(conv, source, dy, dweights);
-    std::fill_n(dweights, conv.patch() * conv.all_filters(), 0.f);
+    if (empty) {
+      std::fill_n(dweights, conv.patch() * conv.all_filters(), 0.f);
+    } else if (!depthwise::weight_gradient(conv, source, dy, dweights)) {
+      weight_gradient_with_headroom(conv, source, dy, dweights);
+    }
     return;
   }
   // These sum dy on their way, at no cost.
   std::vector<float> unwanted(dbias ? 0 : conv.all_filters());
   const auto method = winograd::pays(conv) ? winograd::weight_gradient : direct::weight_gradient;
   with_cheap_prologue(conv, source, [&](const Source& x) {
-    method(conv, x, dy, dweights, dbias ? dbias : unwanted.data());
+    if (method(conv, x, dy, dweights, dbias ? dbias : unwanted.data())) return;
+    weight_gradient_with_headroom(conv, x, dy, dweights);
+    if (dbias) sum_channels({conv.pixels(), conv.all_filters(), 1}, dy, dbias);
   });
 }
 

@@ -187,7 +187,7 @@ void input_gradient(const Conv& conv, const Source& dy, const float* weights, Si
 }
 
 // Each task has sums of its own. They are merged in order, whatever the number of threads.
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights) {
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights) {
   with_a_channel_for_each_filter(conv, x, [&](const Source& wide) {
     const Strips strips(conv, wide, false);
     const int64_t size = conv.taps() * conv.all_filters();
@@ -205,6 +205,8 @@ void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
     std::transform(total.begin(), total.end(), dweights,
                    [](double sum) { return static_cast<float>(sum); });
   });
+  const int filters = static_cast<int>(conv.all_filters());
+  return active_isa().all_finite(dweights, filters, static_cast<int>(conv.taps()), filters);
 }
 
 }  // namespace fastnorm::depthwise

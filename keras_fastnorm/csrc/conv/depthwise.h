@@ -8,6 +8,7 @@ namespace fastnorm::depthwise {
 
 void forward(const Conv& conv, const Source& x, const float* weights, Sink& y);
 void input_gradient(const Conv& conv, const Source& dy, const float* weights, Sink& dx);
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights);
+// Returns false if a sum isn't finite.
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights);
 
 }  // namespace fastnorm::depthwise

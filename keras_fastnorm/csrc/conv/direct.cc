@@ -34,11 +34,12 @@ void fetch_inputs(const Source& x, int64_t pixel, int count, int64_t left, int w
 // depends on that cut, so it may follow the number of threads, unless their moments are taken.
 class Forward {
  public:
-  Forward(const Conv& conv, const Source& x, const Outputs& y, int group)
+  Forward(const Conv& conv, const Source& x, const Outputs& y, int group, FiniteCheck& check)
       : conv_(conv),
         x_(x),
         y_(y),
         group_(group),
+        check_(check),
         depths_(Cut::at_most(conv.patch(), kBlockDepth, 1)),
         few_(has_few_pixels(conv)),
         columns_(few_ ? cut_filters(conv.filters)
@@ -161,6 +162,8 @@ class Forward {
         if (few_ && depth + 1 < depths_.count)
           product.ahead[0] = region(weights, depth + 1, column);
         active_isa().conv.multiply(product);
+        if (depth + 1 == depths_.count)
+          check_.show(product.out, product.out_stride, count, product.columns);
         if (ends) y_.sink.finish(product.out, stride, count, product.columns, run);
         for (Region& fetched : product.ahead) fetched = {};
       }
@@ -180,6 +183,7 @@ class Forward {
   const Source& x_;
   const Outputs& y_;
   const int group_;
+  FiniteCheck& check_;
   const Cut depths_;
   const bool few_;
   const Cut columns_, pixels_, runs_, bands_;
@@ -190,13 +194,16 @@ class Forward {
 
 }  // namespace
 
-void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
+bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
-  for (int group = 0; group < conv.groups; ++group) Forward(conv, x, y, group).run(weights, bias);
+  FiniteCheck check(conv.patch() > kBlockDepth);
+  for (int group = 0; group < conv.groups; ++group)
+    Forward(conv, x, y, group, check).run(weights, bias);
+  return check.passed();
 }
 
 // A task takes one tile of dweights and one part of the pixels.
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   const Cut rows = Cut::at_most(conv.patch(), kBlockRows, kRowUnit);
   const Cut columns = Cut::at_most(conv.filters, kBlockColumns, kColumnUnit);
@@ -206,6 +213,7 @@ void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
   // Rows that lie far apart, or a multiple of 512 bytes, would crowd a few of the cache's sets.
   const bool in_place =
       is_pointwise(conv) && x.is_plain() && x.channels() <= kBlockRows && x.channels() % 128 != 0;
+  FiniteCheck check(conv.pixels() > kBlockPixels || !is_pointwise(conv));
   parallel_for(tiles * parts.count, [&](int64_t task) {
     const Cursor tile(conv.groups, columns.count, rows.count, task);
     const int64_t part = tile.image, group = tile.plane, column = tile.row, row = tile.column;
@@ -242,8 +250,10 @@ void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
       active_isa().conv.multiply(product);
       product.start = product.out;
     }
+    check.show(product.out, filters, product.rows, product.columns);
   });
   sums.merge();
+  return check.passed();
 }
 
 }  // namespace fastnorm::direct

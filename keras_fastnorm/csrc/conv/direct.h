@@ -5,9 +5,11 @@
 
 namespace fastnorm::direct {
 
-void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
+// Each returns false if a sum isn't finite, and may wrongly be NaN. That takes several blocks, or
+// padding beside dy: one block's sum stays at the infinity that it overflows to.
+bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y);
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias);
 
 }  // namespace fastnorm::direct

@@ -59,7 +59,9 @@ struct WinogradKernels {
   void (*inputs)(const float* const* pixels, int64_t later, int channels, Planes to);
   // `size` is a number of whole vectors.
   void (*weights)(Planes from, int size, Planes to);
-  void (*outputs)(Planes from, const float* bias, int64_t later, int filters, float* const* pixels);
+  // Adds 0 times the outputs to the one vector `total`, which is NaN once any isn't finite.
+  void (*outputs)(Planes from, const float* bias, int64_t later, int filters, float* const* pixels,
+                  float* total);
   // Writes one row of panels, and adds whole vectors to `column_sums`.
   void (*output_gradients)(const float* const* pixels, int64_t later, int filters, Planes panels,
                            int depth, int row, float* column_sums);

@@ -70,8 +70,9 @@ class Tiles {
   // go to `spare`.
   void write_outputs(Planes from, int64_t row_stride, const float* bias, int64_t tile, int count,
                      int64_t filter, int filters, const Outputs& y, int64_t part,
-                     float* spare) const {
+                     FiniteCheck& check, float* spare) const {
     const auto kernel = active_isa().conv.winograd.outputs;
+    alignas(64) float total[kMaxLanes] = {};
     Cursor at = this->from(tile);
     at.for_each_run(count, [&](int64_t, int tiles) {
       float* const first = y.at(at.image, 0, 2 * at.row, 2 * at.column) + filter;
@@ -84,13 +85,15 @@ class Tiles {
           const bool inside = row < height && column < width;
           pixels[p] = inside ? first + row * y.row_stride + column * y.column_stride : spare;
         }
-        kernel(from, bias ? bias + filter : nullptr, later(y.column_stride), filters, pixels);
+        kernel(from, bias ? bias + filter : nullptr, later(y.column_stride), filters, pixels,
+               total);
       }
       for (int64_t row = 0; row < height; ++row) {
         y.sink.finish(first + row * y.row_stride, y.column_stride, static_cast<int>(width), filters,
                       part);
       }
     });
+    check.show(total, 0, 1, kMaxLanes);
   }
 
  private:
@@ -178,7 +181,7 @@ bool pays(const Conv& conv) {
 
 // A task takes blocks of tiles. That cut may follow the number of threads, unless moments are
 // taken.
-void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
+bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
   const int64_t channels = conv.channels, total = Tiles::count(conv);
   const int64_t plane = spread(channels * round_up(conv.filters, kColumnUnit));
@@ -197,6 +200,7 @@ void convolve(const Conv& conv, const Source& x, const Weights& weights, const f
   const Tiles tiles(conv);
   // Neighbours share inputs, so a task takes several blocks in a row.
   const Cut tasks(blocks.count, std::min<int64_t>(blocks.count, 32 * threads), 1);
+  FiniteCheck check(true);
   y.sink.open(tasks.count);
   parallel_for(tasks.count, [&](int64_t task) {
     float* const inputs = task_scratch(kPlanes * (in_plane + out_plane) +
@@ -218,14 +222,15 @@ void convolve(const Conv& conv, const Source& x, const Weights& weights, const f
           active_isa().conv.multiply(product);
         }
         tiles.write_outputs({outputs, out_plane}, out_row, bias, blocks.begin(block), product.rows,
-                            columns.begin(column), product.columns, y, task, spare);
+                            columns.begin(column), product.columns, y, task, check, spare);
       }
     }
   });
+  return check.passed();
 }
 
 // A task takes some channels, some filters and one part of the tiles.
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   constexpr int64_t kBlockTiles = 64;
   const Cut rows = Cut::at_most(conv.channels, kBlockWidth, kMaxLanes);
@@ -237,6 +242,7 @@ void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
   const int64_t dy_plane = spread(kBlockTiles * columns.length);
   const int64_t sum_plane = spread(rows.length * columns.length);
   const Tiles tiles(conv);
+  FiniteCheck check(true);
   parallel_for(pieces * parts.count, [&](int64_t task) {
     const int64_t part = task / pieces, row = task % rows.count,
                   column = task % pieces / rows.count;
@@ -269,13 +275,15 @@ void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
       }
     }
     for (int i = 0; i < product.rows; ++i) {
-      active_isa().conv.winograd.weight_gradients(
-          {totals + i * columns.length, sum_plane}, product.columns,
-          {sums.weights(part) + (top + i) * filters + left, conv.channels * filters});
+      const Planes taps{sums.weights(part) + (top + i) * filters + left, conv.channels * filters};
+      active_isa().conv.winograd.weight_gradients({totals + i * columns.length, sum_plane},
+                                                  product.columns, taps);
+      check.show(taps.data, taps.stride, 9, product.columns);
     }
     if (row == 0) std::copy_n(bias, product.columns, sums.bias(part) + left);
   });
   sums.merge();
+  return check.passed();
 }
 
 }  // namespace fastnorm::winograd

@@ -8,9 +8,10 @@ namespace fastnorm::winograd {
 // Whether the functions below take this convolution, and save more than their transforms cost.
 bool pays(const Conv& conv);
 
-void convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
+// Each returns false if a sum isn't finite. It may then be NaN where the direct one is not.
+bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y);
-void weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
+bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias);
 
 }  // namespace fastnorm::winograd

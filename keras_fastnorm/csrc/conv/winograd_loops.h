@@ -63,8 +63,10 @@ void transform_weights(Planes from, int size, Planes to) {
 
 // A^T m A + bias
 void transform_outputs(Planes from, const float* bias, int64_t later, int filters,
-                       float* const* pixels) {
+                       float* const* pixels, float* total) {
+  Vec all = load(total);
   for_each_vector(filters, [&](int f, int n) FASTNORM_LAMBDA {
+    Vec outputs[4];
     const Vec offset = bias ? load(bias + f, n) : Vec{};
     transform<4, 2>(
         [](const Vec* m)
@@ -73,8 +75,11 @@ void transform_outputs(Planes from, const float* bias, int64_t later, int filter
         [&](int i, Vec v) FASTNORM_LAMBDA {
           fetch(pixels[i], later + f);
           store(pixels[i] + f, v + offset, n);
+          outputs[i] = v;
         });
+    all = mul_add((outputs[0] + outputs[1]) + (outputs[2] + outputs[3]), Vec{}, all);
   });
+  store(total, all);
 }
 
 // A dy A^T

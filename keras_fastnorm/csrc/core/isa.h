@@ -18,6 +18,8 @@ struct UpdateLoops;
 struct Isa {
   const char* name;
   int lanes;
+  // Of `rows` runs of `width` floats, `stride` apart.
+  bool (*all_finite)(const float* values, int64_t stride, int rows, int width);
   const NormLoops& norm;
   const ConvLoops& conv;
   const PoolLoops& pool;

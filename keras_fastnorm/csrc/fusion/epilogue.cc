@@ -22,6 +22,16 @@ void Sink::finish(float* first, int64_t stride, int count, int width, int64_t pa
   add_moments(first, stride, count, width, {sums, sums + channels_});
 }
 
+std::vector<double> Sink::totals() {
+  open(0);
+  return totals_;
+}
+
+void Sink::rewind(const std::vector<double>& totals) {
+  parts_.clear();
+  totals_ = totals;
+}
+
 void Sink::moments(int64_t pixels, float* mean, float* variance) {
   open(0);
   for (int64_t c = 0; c < channels_; ++c) {

@@ -28,6 +28,9 @@ class Sink {
   void open(int64_t parts);
   // Once for each element of y: `width` channels of `count` pixels, `stride` floats apart.
   void finish(float* first, int64_t stride, int count, int width, int64_t part);
+  // The sums of y and of y^2 so far. With them, `rewind` lets later elements be finished again.
+  std::vector<double> totals();
+  void rewind(const std::vector<double>& totals);
   void moments(int64_t pixels, float* mean, float* variance);
 
  private:

@@ -63,14 +63,16 @@ FASTNORM_INLINE void for_each_in(const Tile tile, Body body) {
 }
 
 // Sums d and d^2 in double, where d = x - (the tile's first row). In float, one outlier would
-// swallow the rest of a sum; without the shift, a large mean would cancel.
+// swallow the rest of a sum; without the shift, a large mean would cancel. An infinite shift is
+// dropped, since it would turn an infinite mean into NaN.
 template <class T>
 void moments(const NormOperands& operands, const Tile& tile, Sums sums) {
   const T* x = static_cast<const T*>(operands.x);
   alignas(64) float shift[kMaxTileWidth];
   Wide first[2 * kMaxTileWidth / kLanes], second[2 * kMaxTileWidth / kLanes];
   for_each_vector(tile.width, [&](int j, int n) FASTNORM_LAMBDA {
-    store(shift + j, load(x + tile.offset + j, n));
+    const Vec origin = load(x + tile.offset + j, n);
+    store(shift + j, origin - origin == 0 ? origin : Vec{});
     const int at = 2 * j / kLanes;
     first[at] = first[at + 1] = second[at] = second[at + 1] = Wide{};
   });

@@ -35,17 +35,6 @@ void accumulate(const UpdateOperands& operands, const Chunk& chunk) {
   });
 }
 
-bool all_finite(const float* values, int size) {
-  Bits seen{};
-  for_each_vector(size, [&](int i, int n) FASTNORM_LAMBDA {
-    // Only an exponent of all ones carries into the top bit.
-    seen |= (bit_cast<Bits>(load(values + i, n)) & 0x7f800000) + 0x00800000;
-  });
-  uint32_t any = 0;
-  for (int lane = 0; lane < kLanes; ++lane) any |= seen[lane];
-  return any >> 31 == 0;
-}
-
 void average(const Chunk& chunk, float momentum, bool overwrite) {
   const Chunk c = chunk;
   for_each_vector(c.size, [&](int i, int n) FASTNORM_LAMBDA {

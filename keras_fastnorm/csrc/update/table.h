@@ -46,7 +46,6 @@ struct UpdateLoops {
   double (*gradient_squares)(const UpdateOperands&, const Chunk&);
   // accumulator += gradient * unscale.
   void (*accumulate)(const UpdateOperands&, const Chunk&);
-  bool (*all_finite)(const float* values, int size);
   // slots[0] = momentum * slots[0] + (1 - momentum) * weights, then weights = slots[0] if asked.
   void (*average)(const Chunk&, float momentum, bool overwrite);
 };

@@ -168,10 +168,10 @@ void accumulate_gradients(float loss_scale, const std::vector<Parameter>& parame
 }
 
 bool gradients_finite(const std::vector<Parameter>& parameters) {
-  const auto kernel = active_isa().update.all_finite;
+  const auto kernel = active_isa().all_finite;
   std::atomic<bool> finite{true};
   Pieces(parameters).run([&](const Chunk& chunk, size_t) {
-    if (finite && !kernel(chunk.gradient, chunk.size)) finite = false;
+    if (finite && !kernel(chunk.gradient, 0, 1, chunk.size)) finite = false;
   });
   return finite;
 }
