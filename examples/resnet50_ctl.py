@@ -23,7 +23,7 @@ def train(run: Run) -> Callable[[], Scores]:
     from resnet50.supervisor import Scores
 
     # The run called keras_fastnorm.setup() before it built the model. That set the precision and
-    # cuDNN's persistent mode, which is on by default and affects only GPUs.
+    # cuDNN's persistent mode, which affects only GPUs.
     model, optimizer, options, supervisor = run.model, run.optimizer, run.options, run.supervisor
     if options.fastnorm:
         import keras_fastnorm as fastnorm

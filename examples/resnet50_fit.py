@@ -40,9 +40,8 @@ def train(run: Run) -> Callable[[], Scores]:
         import keras_fastnorm as fastnorm
 
         optimizer = fastnorm.FusedOptimizer(optimizer)
-        # cuDNN's persistent mode is on by default. It affects only GPUs.
         callbacks.append(
-            fastnorm.FastNormCallback(precision=run.precision, persistent=options.persistent)
+            fastnorm.FastNormCallback(precision=run.precision, **options.cudnn_arguments)
         )
 
     with run.strategy.scope():

@@ -47,7 +47,7 @@ def _parse(argv: list[str]) -> list[str]:
 def _start(train: Trainer) -> None:
     chosen = options.from_flags(flags.FLAGS)
     task = tf_config.read(chosen.distribution_strategy)
-    source = data.load(chosen.data_dir, with_validation=not chosen.skip_eval)
+    source = data.load(chosen.data_dir, chosen.data_choices, with_validation=not chosen.skip_eval)
 
     # These are read once, on import. oneDNN is off by default on some CPUs that it speeds up,
     # but there it takes minutes for a batch of one image.

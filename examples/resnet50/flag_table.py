@@ -2,12 +2,15 @@
 
 from absl import flags
 
+from resnet50.data import choices
+
 PRECISIONS = {"auto": "auto", "fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
 # Data and results.
 flags.DEFINE_string(
     "data_dir", None, "Class folders, ImageNet TFRecords or IDX files. Without it, synthetic data."
 )
+choices.define_flags(__name__)
 flags.DEFINE_bool("use_synthetic_data", False, "Train on synthetic data even with --data_dir.")
 flags.DEFINE_string(
     "model_dir",
@@ -56,8 +59,9 @@ flags.DEFINE_string(
 )
 flags.DEFINE_bool(
     "batchnorm_spatial_persistent",
-    True,
-    "Ask for cuDNN's persistent batch normalization. It affects only GPUs.",
+    None,
+    "cuDNN's persistent batch normalization, which affects only GPUs. Default: on, except in "
+    "float32 without XLA.",
 )
 flags.DEFINE_enum(
     "data_format",

@@ -1,7 +1,6 @@
 """The model folder: claiming it, and writing files into it that are whole or absent."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from resnet50.messages import RunError
 
+LOCK, HISTORY, CURVES = ".lock", "history.csv", "curves.png"
 _DRAFT = ".resnet50-draft-"
 
 
@@ -20,7 +20,7 @@ def claimed(model_dir: Path | None) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         try:
             model_dir.mkdir(parents=True, exist_ok=True)
-            _lock(stack.enter_context((model_dir / ".lock").open("a")).fileno())
+            _lock(stack.enter_context((model_dir / LOCK).open("a")).fileno())
             tempfile.TemporaryFile(dir=model_dir).close()
             for draft in model_dir.glob(f"{_DRAFT}*"):
                 shutil.rmtree(draft)
@@ -50,6 +50,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _lock(descriptor: int) -> None:
     """The system drops this lock when the process ends, however it ends."""
+    import fcntl  # Windows lacks it, and `finetune.py` imports this module too.
+
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

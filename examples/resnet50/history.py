@@ -24,7 +24,7 @@ _PANELS = {
 
 
 def write(model_dir: Path, rows: Sequence[Row]) -> list[Path]:
-    table, picture = model_dir / "history.csv", model_dir / "curves.png"
+    table, picture = model_dir / folder.HISTORY, model_dir / folder.CURVES
     with folder.replacing(table) as draft, draft.open("w", newline="") as file:
         writer = csv.DictWriter(file, _COLUMNS, extrasaction="ignore")
         writer.writeheader()

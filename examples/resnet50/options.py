@@ -2,14 +2,15 @@
 
 import importlib.util
 import math
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from absl import flags
 
+from resnet50.data import choices
+from resnet50.data.choices import local_path
 from resnet50.flag_table import PRECISIONS
 from resnet50.messages import RunError
 
@@ -21,6 +22,7 @@ class Options:
     """None stands for a default that depends on the data or the machine, or for `auto`."""
 
     data_dir: Path | None
+    data_choices: choices.Choices
     model_dir: Path | None
     checkpoint_steps: int
     batch_size: int | None
@@ -34,7 +36,7 @@ class Options:
     fastnorm: bool
     precision: str
     loss_scale: LossScale
-    persistent: bool
+    persistent: bool | None
     data_format: str
     steps_per_loop: int
     single_l2_loss_op: bool
@@ -52,12 +54,18 @@ class Options:
     min_top1: float | None
     min_images_per_second: float | None
 
+    @property
+    def cudnn_arguments(self) -> dict[str, Any]:
+        """For `setup` and the callback. Without the flag, the package's default applies."""
+        return {} if self.persistent is None else {"persistent": self.persistent}
+
 
 def from_flags(given: flags.FlagValues) -> Options:
     """Collects the parsed flags, and refuses values that absl cannot judge one by one."""
     options = Options(
-        data_dir=None if given.use_synthetic_data else _path("data_dir", given.data_dir),
-        model_dir=_path("model_dir", given.model_dir),
+        data_dir=None if given.use_synthetic_data else local_path("data_dir", given.data_dir),
+        data_choices=choices.from_flags(given),
+        model_dir=local_path("model_dir", given.model_dir),
         checkpoint_steps=given.checkpoint_steps,
         batch_size=_batch_size(given.batch_size),
         memory_limit_mb=given.memory_limit_mb,
@@ -88,6 +96,8 @@ def from_flags(given: flags.FlagValues) -> Options:
         min_top1=given.min_top1,
         min_images_per_second=given.min_images_per_second,
     )
+    if given.validation_dir and not given.data_dir:
+        raise RunError("--validation_dir needs --data_dir")
     _check_ranges(options)
     _check_combinations(options)
     if options.enable_tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -122,16 +132,6 @@ def _check_combinations(options: Options) -> None:
         raise RunError("--memory_limit_mb needs --batch_size=auto")
     if options.single_l2_loss_op and options.optimizer == "adamw":
         raise RunError("--single_l2_loss_op does not go with adamw, which has no L2 term")
-
-
-def _path(flag: str, text: str | None) -> Path | None:
-    # An unset shell variable must not pass for the current folder or for synthetic data.
-    if text == "":
-        raise RunError(f"--{flag} is empty; give a folder or leave the flag out")
-    if text and re.match(r"\w+://", text):
-        raise RunError(f"--{flag} must be a local or mounted folder, not the address {text}")
-    # Shells leave the tilde of --flag=~/folder alone.
-    return None if text is None else Path(os.path.expanduser(text))
 
 
 def _batch_size(text: str) -> int | None:

@@ -110,6 +110,8 @@ class Run:
             "num_classes": self.source.num_classes,
             "train_images": len(self.source.train.labels),
             "data_checksum": self.source.train.checksum(),
+            # A list, as it comes back from a checkpoint's JSON.
+            "pixel_range": list(self.source.pixel_range) if self.source.pixel_range else None,
             "image_size": self.image_size,
             "batch_size": self.batch_size,
             "total_steps": self.total_steps,
@@ -163,8 +165,7 @@ def _set_up(options: Options, device: str) -> str:
     if options.fastnorm:
         import keras_fastnorm
 
-        # cuDNN's persistent mode is on by default. It affects only GPUs.
-        record = keras_fastnorm.setup(precision=options.precision, persistent=options.persistent)
+        record = keras_fastnorm.setup(precision=options.precision, **options.cudnn_arguments)
         return str(record.precision)
 
     precision = options.precision

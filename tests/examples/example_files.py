@@ -3,6 +3,7 @@
 import gzip
 import io
 import struct
+import zlib
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +19,23 @@ def encode(kind="PNG", mode="RGB", colour=ORANGE, size=(24, 18), **options):
     return buffer.getvalue()
 
 
+def saved(pixels, kind="PNG", **options):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def raw_png(width, height, bits, colour_type, rows):
+    """For what Pillow can't write: 16-bit colour, or a huge image without its memory."""
+    packer = zlib.compressobj()
+    packed = b"".join(packer.compress(b"\0" + row) for row in rows) + packer.flush()
+    header = struct.pack(">IIBB3x", width, height, bits, colour_type)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (b"IHDR" + header, b"IDAT" + packed, b"IEND")
+    )
+
+
 def write_files(root, files):
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -31,7 +49,7 @@ def write_folders(root, validation="val"):
 
 
 def write_noise(root):
-    """The class folders of the run in tests/stored. That release did not list the last two."""
+    """The class folders of the runs in tests/stored. Format 1 did not list the last two."""
     names = [
         f"{split}/{name}/{n}.png" for split in ("train", "val") for name in "ab" for n in "012"
     ]

@@ -48,10 +48,15 @@ def parse(*arguments):
     return options.from_flags(given)
 
 
+def load(*arguments):
+    """The data set, as the trainers read it with these flags."""
+    chosen = parse(*arguments)
+    return data.load(chosen.data_dir, chosen.data_choices, with_validation=not chosen.skip_eval)
+
+
 def prepare(model_dir, *arguments, strategy=None):
     """A run on the tiny network, not yet started."""
-    chosen = parse(*arguments)
-    source = data.load(chosen.data_dir, with_validation=not chosen.skip_eval)
+    chosen, source = parse(*arguments), load(*arguments)
     cluster = Cluster(strategy or tf.distribute.get_strategy(), Task())
     with tiny():
         return Run(chosen, source, cluster, model_dir)

@@ -41,7 +41,6 @@ def test_the_manual_lists_every_flag():
         ("fit", "--no_such_flag", "no_such_flag"),
         ("ctl", "stray", "unexpected argument 'stray'"),
         ("fit", f"--data_dir={EXAMPLES / 'missing'}", "missing does not exist"),
-        ("ctl", f"--model_dir={__file__}", "cannot use --model_dir"),
     ],
 )
 def test_a_bad_command_gets_one_line(trainer, argument, cause):
@@ -61,9 +60,11 @@ def test_bad_data_gets_one_line(tmp_path):
         assert cause in only_line(start("fit", f"--data_dir={tmp_path / name}"))
 
 
-def test_a_folder_in_use_is_refused(tmp_path):
+def test_a_model_folder_that_is_a_file_or_in_use_is_refused(tmp_path):
+    data = f"--data_dir={write_idx(tmp_path / 'data')}"  # quicker than drawing the synthetic set
+    assert "cannot use --model_dir" in only_line(start("ctl", data, f"--model_dir={__file__}"))
     with folder.claimed(tmp_path):
-        assert "in use by another run" in only_line(start("ctl", f"--model_dir={tmp_path}"))
+        assert "in use by another run" in only_line(start("ctl", data, f"--model_dir={tmp_path}"))
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,10 @@ def test_a_folder_in_use_is_refused(tmp_path):
         ("--loss_scale=nan", "--loss_scale must be"),
         ("--loss_scale=big", "--loss_scale must be"),
         ("--batch_size=big", "expected 'auto' or"),
+        ("--pixel_range=10", "two rising numbers"),
+        ("--pixel_range=9,nan", "two rising numbers"),
+        ("--pixel_range=9,0", "two rising numbers"),
+        ("--validation_dir=val", "needs --data_dir"),
         ("--data_dir=", "--data_dir is empty"),
         ("--model_dir=gs://bucket/run", "local or mounted folder"),
         ("--label_smoothing=nan", "from 0 to 1"),

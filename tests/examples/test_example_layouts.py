@@ -17,6 +17,7 @@ from example_files import (
     write_records,
     write_shard,
 )
+from example_runs import load
 from resnet50 import data
 from resnet50.messages import RunError
 
@@ -110,6 +111,8 @@ def test_a_link_to_a_missing_folder_is_refused(tmp_path, link):
     write_files(root, {"val/cat/0.png": b""} if link.startswith("val/") else {})
     (root / link).symlink_to("unmounted")
     assert f"{link} is a link to unmounted, which does not exist" in refusal(root)
+    if link.startswith("val"):
+        assert data.load(root, with_validation=False).class_names == ["cat", "dog"]
 
 
 def test_validation_classes_take_the_training_sets_numbers(tmp_path):
@@ -133,11 +136,17 @@ def test_validation_classes_take_the_training_sets_numbers(tmp_path):
         (["train/a/0.png", "train/b/0.png", "val/c/0.png"], "'c', which the training set lacks"),
         (["a/0.png", "b/0.png"], "too few images to hold any out"),
         (["val/a/0.png", "test/a/0.png"], "holds no class folders"),
-        (["learn/a/0.png", "learn/b/0.png", "test/a/0.png"], "holds no class folders"),
+        (["learn/a/0.png", "learn/b/0.png", "test/a/0.png"], "may be splits or classes"),
+        (["a/0.png", "a/1.png", "test/c/0.png", "test/c/1.png"], "holds no class folders"),
     ],
 )
 def test_bad_folders_are_refused(tmp_path, names, cause):
     assert cause in refusal(write_files(tmp_path, dict.fromkeys(names, b"")))
+
+
+def test_a_validation_folder_goes_only_with_class_folders(tmp_path):
+    with pytest.raises(RunError, match=r"--validation_dir needs class folders, but .* is IDX"):
+        load(f"--data_dir={write_idx(tmp_path)}", f"--validation_dir={tmp_path}")
 
 
 def test_data_dir_must_be_a_folder(tmp_path):

@@ -1,16 +1,20 @@
-"""Decoding images, and the batches made of them."""
-
-import io
-import struct
-import zlib
+"""The batches that are made of a data set."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from example_files import ORANGE, encode, write_files, write_folders, write_idx, write_records
-from PIL import ExifTags, Image
+from example_files import (
+    ORANGE,
+    encode,
+    raw_png,
+    saved,
+    write_files,
+    write_folders,
+    write_idx,
+    write_records,
+)
+from example_runs import load
 from resnet50 import data
-from resnet50.data.decoding import UnreadableImageError, decode
 from resnet50.data.pipeline import Pipeline
 from resnet50.data.source import StoredImage
 from resnet50.messages import RunError
@@ -24,90 +28,6 @@ def pipeline(root, batch_size=4, image_size=8, seed=0):
 
 def first(batches):
     return next(batches.as_numpy_iterator())
-
-
-def saved(pixels, kind="PNG", **options):
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def patched(content, at, replacement):
-    return content[:at] + replacement + content[at + len(replacement) :]
-
-
-@pytest.mark.parametrize(
-    ("kind", "mode"),
-    [
-        *(("JPEG", mode) for mode in ("RGB", "L", "CMYK")),
-        *(("PNG", mode) for mode in ("RGB", "L", "LA", "RGBA", "P")),
-        *(("BMP", mode) for mode in ("RGB", "L", "RGBA", "P")),
-        ("GIF", "P"),
-        *(("TIFF", mode) for mode in ("RGB", "L", "CMYK")),
-        *((kind, "RGB") for kind in ("WEBP", "AVIF", "JPEG2000", "PPM")),
-    ],
-)
-def test_every_format_and_mode_gives_its_colour(kind, mode):
-    colour = [round(np.dot(ORANGE, (0.299, 0.587, 0.114)))] * 3 if mode[0] == "L" else ORANGE
-    np.testing.assert_allclose(decode(encode(kind, mode)), np.full((18, 24, 3), colour), atol=4)
-
-
-@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
-def test_sixteen_bit_grey_is_scaled_and_not_clipped(kind):
-    content = saved(np.array([[0, 0x4000, 0xFFFF]], np.uint16), kind)
-    assert decode(content)[0, :, 0].tolist() == [0, 64, 255]
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
-def test_a_photograph_is_turned_upright(kind, orientation, turns):
-    upright = np.zeros((32, 16, 3), np.uint8)
-    upright[:16] = 200
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    content = saved(np.rot90(upright, turns), kind, exif=exif, lossless=True)
-    np.testing.assert_allclose(decode(content), upright, atol=4)
-
-
-@pytest.mark.parametrize("lossless", [False, True])
-def test_webp_alpha_is_dropped(lossless):
-    buffer = io.BytesIO()
-    Image.new("RGBA", (9, 7), (*ORANGE, 128)).save(buffer, "WEBP", lossless=lossless)
-    np.testing.assert_allclose(decode(buffer.getvalue()), np.full((7, 9, 3), ORANGE), atol=4)
-
-
-def oversized_images():
-    """Small files whose headers declare 16000 x 15000 pixels."""
-    width, height = 16000, 15000
-    jpeg = encode("JPEG")
-    huge_png = patched(encode("PNG"), 16, struct.pack(">II", width, height))
-    extended = b"".join((side - 1).to_bytes(3, "little") for side in (width, height))
-    animated = encode("WEBP", save_all=True, append_images=[Image.new("RGB", (24, 18))])
-    lossless = struct.pack("<I", width - 1 | (height - 1) << 14)
-    return {
-        "jpeg": patched(jpeg, jpeg.index(b"\xff\xc0") + 5, struct.pack(">HH", height, width)),
-        "png": patched(huge_png, 29, struct.pack(">I", zlib.crc32(huge_png[12:29]))),
-        "bmp": patched(encode("BMP"), 18, struct.pack("<ii", width, -height)),
-        "gif": patched(encode("GIF"), 6, struct.pack("<HH", width, height)),
-        "lossy webp": patched(encode("WEBP"), 26, struct.pack("<HH", width, height)),
-        "lossless webp": patched(encode("WEBP", lossless=True), 21, lossless),
-        "animated webp": patched(animated, 24, extended),
-    }
-
-
-@pytest.mark.parametrize("name", oversized_images())
-def test_over_200_megapixels_is_refused_before_decoding(monkeypatch, name):
-    content = oversized_images()[name]
-    monkeypatch.setattr(Image.Image, "load", lambda _: pytest.fail("it was decoded"))
-    with pytest.raises(UnreadableImageError, match="16000x15000 pixels, over 200 megapixels"):
-        decode(content)
-
-
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "GIF", "WEBP"])
-@pytest.mark.parametrize("kept", [0, 13, 40])
-def test_a_truncated_image_is_unreadable(kind, kept):
-    with pytest.raises(UnreadableImageError):
-        decode(encode(kind)[:kept])
 
 
 def test_a_messy_folder_gives_a_clean_folders_batches(tmp_path):
@@ -267,7 +187,7 @@ def test_images_are_read_as_they_are_needed(tmp_path, monkeypatch):
 
 
 def test_an_oversized_image_is_skipped_and_named(tmp_path, capsys):
-    write_files(write_folders(tmp_path), {"train/cat/huge.png": oversized_images()["png"]})
+    write_files(write_folders(tmp_path), {"train/cat/huge.png": raw_png(16000, 15000, 8, 2, [])})
     batches = pipeline(tmp_path)
     first(batches.train_batches())
     assert batches.unreadable().sum() == 1
@@ -279,3 +199,17 @@ def test_evaluation_sees_the_central_224_of_256(tmp_path):
     write_files(write_folders(tmp_path), {"val/cat/0.png": saved(pixels)})
     images, *_ = first(pipeline(tmp_path, image_size=224).validation_batches())
     np.testing.assert_allclose(images[0] + MEANS, pixels[16:240, 38:262], atol=1e-3)
+
+
+def test_a_set_of_unknown_range_gets_one_line_and_its_advice_gives_the_picture(tmp_path, capsys):
+    names = [f"{name}/{n}.png" for name in "ab" for n in range(3)]
+    write_files(tmp_path, dict.fromkeys(names, saved(np.full((9, 9), 800, np.uint16))))
+    with pytest.raises(
+        RunError, match=r"\.png: its values reach only 800 .* --pixel_range=0,1023$"
+    ):
+        pipeline(tmp_path)
+    assert capsys.readouterr().err == ""
+
+    batches = Pipeline(load(f"--data_dir={tmp_path}", "--pixel_range=0,1023"), 8, 2, 0)
+    for images, *_ in (first(batches.train_batches()), first(batches.validation_batches())):
+        np.testing.assert_allclose(images + MEANS, np.full((2, 8, 8, 3), 200), atol=1e-3)

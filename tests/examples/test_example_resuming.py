@@ -22,7 +22,7 @@ from resnet50 import checkpoints
 from resnet50.messages import RunError
 
 slow = pytest.mark.slow
-STORED = Path(__file__).parents[1] / "stored" / "run-format-1"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def names(folder):
@@ -70,24 +70,38 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(
     assert list(history_of(tmp_path)["loss"]) == [5]
 
 
+def resume_stored(name, trainer, model_dir, *flags):
+    """Checks the weights against that release's. Returns the summary, and if any shape differs."""
+    shutil.copy(STORED / name / "checkpoint-2.npz", model_dir)
+    flags += (f"--data_dir={write_noise(model_dir / 'data')}", "--image_size=8", "--batch_size=4")
+    summary = train_here(trainer, model_dir, *flags, "--train_steps=4", "--dtype=fp32")
+    found, expected = (np.load(root / "checkpoint-4.npz") for root in (model_dir, STORED / name))
+    arrays = [key for key in expected.files if key.startswith("arr_")]
+    for key in arrays:
+        np.testing.assert_allclose(found[key].ravel(), expected[key].ravel(), 1e-4, 1e-5)
+    return summary, any(found[key].shape != expected[key].shape for key in arrays)
+
+
 @pytest.mark.parametrize("trainer", ["fit", pytest.param("ctl", marks=slow)])
 def test_a_run_of_format_1_ends_as_it_did_in_its_release(tmp_path, capsys, trainer):
     """It has a kernel stored as a matrix, and began without two images that are now listed."""
-    shutil.copy(STORED / "checkpoint-2.npz", tmp_path)
-    flags = (f"--data_dir={write_noise(tmp_path / 'data')}", "--image_size=8", "--batch_size=4")
-    summary = train_here(trainer, tmp_path, *flags, "--train_steps=4", "--dtype=fp32")
-
-    assert (summary["resumed_from_step"], summary["train_images"]) == (2, 6)
+    summary, reshaped = resume_stored("run-format-1", trainer, tmp_path)
+    assert (summary["resumed_from_step"], summary["train_images"], reshaped) == (2, 6, True)
     assert "a new one would have 2 more" in capsys.readouterr().err
-    found, expected = (np.load(folder / "checkpoint-4.npz") for folder in (tmp_path, STORED))
-    arrays = [name for name in expected.files if name.startswith("arr_")]
-    assert any(found[name].shape != expected[name].shape for name in arrays)
-    for name in arrays:
-        np.testing.assert_allclose(found[name].ravel(), expected[name].ravel(), 1e-4, 1e-5)
+
+
+def test_a_run_of_format_2_ends_as_it_did_in_its_release(tmp_path):
+    """It has a dynamic loss scale and a history."""
+    flags = ("--loss_scale=dynamic", "--log_steps=1")
+    summary, reshaped = resume_stored("run-format-2", "fit", tmp_path, *flags)
+    assert (summary["resumed_from_step"], summary["train_images"], reshaped) == (2, 8, False)
+    losses = {1: 0.711, 2: 0.753, 3: 0.921, 4: 0.563}
+    assert history_of(tmp_path)["loss"] == pytest.approx(losses, abs=1e-3)
 
 
 def test_the_loss_scale_and_the_schedule_resume_after_skipped_steps(tmp_path, reference):
     flags = (*reference.flags, "--loss_scale=dynamic", "--optimizer=adam", "--checkpoint_steps=1")
+    flags += ("--pixel_range=0,1023",)  # It must equal itself after the trip through JSON.
     before = prepare(tmp_path, *flags)
     weights = before.model.trainable_variables
     with before.supervisor.watching():
@@ -111,6 +125,7 @@ def test_the_loss_scale_and_the_schedule_resume_after_skipped_steps(tmp_path, re
         ("--image_size=32", "image_size was 16, now 32"),
         ("--optimizer=adam", "optimizer was sgd, now adam"),
         ("--dtype=bf16", "precision was float32, now mixed_bfloat16"),
+        ("--pixel_range=0,1023", r"pixel_range was None, now \[0.0, 1023.0\]"),
         ("--use_synthetic_data", "data was IDX, now synthetic"),
     ],
 )

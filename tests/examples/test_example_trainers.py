@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -65,6 +67,27 @@ def test_the_reference_run_moves_every_weight(tmp_path, reference):
     trained = weights_of(reference.model_dir)
     for weight in prepare(tmp_path, *reference.flags).network.weights:
         assert not np.allclose(weight.numpy(), trained[weight.path], 1e-4, 1e-6), weight.path
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], {}),
+        (["--batchnorm_spatial_persistent"], {"persistent": True}),
+        (["--nobatchnorm_spatial_persistent"], {"persistent": False}),
+    ],
+)
+def test_the_package_gets_auto_and_only_a_persistent_mode_that_was_named(
+    tmp_path, monkeypatch, flags, expected
+):
+    setup = mock.Mock(wraps=keras_fastnorm.setup)
+    callback = mock.Mock(side_effect=InterruptedError)  # There is no need to train.
+    monkeypatch.setattr(keras_fastnorm, "setup", setup)
+    monkeypatch.setattr(keras_fastnorm, "FastNormCallback", callback)
+    with pytest.raises(InterruptedError):
+        train_here("fit", tmp_path, f"--data_dir={write_idx(tmp_path / 'data')}", *flags)
+    setup.assert_called_once_with(precision="auto", **expected)
+    callback.assert_called_once_with(precision=keras.config.dtype_policy().name, **expected)
 
 
 def test_both_trainers_agree_on_another_recipe(tmp_path, reference):

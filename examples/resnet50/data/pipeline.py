@@ -6,9 +6,8 @@ import tensorflow as tf
 from resnet50.data.crops import central_crop, random_crop
 from resnet50.data.loader import Loader
 from resnet50.data.source import Source, Split
-from resnet50.messages import RunError
 
-_CHANNEL_MEANS = (123.68, 116.78, 103.94)
+CHANNEL_MEANS = (123.68, 116.78, 103.94)
 # Up to this size a crop of a twentieth of the area leaves nothing to recognise.
 _SMALL_IMAGE = 64
 _WHOLE = tf.distribute.InputContext()
@@ -28,8 +27,10 @@ class Pipeline:
         self._batch_size = batch_size
         self._seed = seed
         self._class_names = source.class_names
-        self._train = Loader(source.train)
-        self._validation = Loader(source.validation) if source.validation else None
+        self._train = Loader(source.train, source.pixel_range)
+        self._validation = (
+            Loader(source.validation, source.pixel_range) if source.validation else None
+        )
         self._loaders = [loader for loader in (self._train, self._validation) if loader]
         held_out = len(source.validation.labels) if source.validation else 0
         # With AVX2, oneDNN takes minutes to evaluate a batch of one image.
@@ -46,13 +47,11 @@ class Pipeline:
         train = self._train.split
         for label in np.unique(train.labels):
             members = np.flatnonzero(train.labels == label).tolist()
-            if all(self._train.load(index) is None for index in members):
-                raise RunError(
-                    f"none of the images of class {self._class_names[label]!r} in {train.origin} "
-                    "can be read"
-                )
-        for loader in self._loaders:
-            any(loader.load(index) is not None for index in range(len(loader.split.labels)))
+            where = f"of class {self._class_names[label]!r} in {train.origin}"
+            self._train.check_any_readable(members, where)
+        if self._validation:
+            split = self._validation.split
+            self._validation.check_any_readable(range(len(split.labels)), f"in {split.origin}")
 
     def train_batches(
         self, shard: tf.distribute.InputContext = _WHOLE, first_step: int = 0
@@ -124,7 +123,7 @@ class Pipeline:
         size = self._image_size
         image = tf.image.resize(image, (size, size), antialias=stored and size <= _SMALL_IMAGE)
         # Broadcasting also gives a grey image its three channels.
-        return image - _CHANNEL_MEANS
+        return image - CHANNEL_MEANS
 
 
 def _batch(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resnet50.data.choices import PixelRange
 from resnet50.messages import RunError, warn
 
 # Far above any public image set, yet low enough that a garbled label cannot exhaust memory.
@@ -60,6 +61,7 @@ class Source:
     folder_names: tuple[str, ...] = ()
     skipped_files: int = 0
     format_1_train: Split | None = None  # if fewer images were listed then
+    pixel_range: PixelRange | None = None
 
     @property
     def num_classes(self) -> int:
@@ -77,9 +79,10 @@ class Source:
         return 32 if isinstance(self.train.images, np.ndarray) else 224
 
     def describe(self) -> str:
-        text = (
-            f"{self.layout}, {self.num_classes} classes, {len(self.train.labels)} training images"
-        )
+        text = f"{self.layout}, {self.num_classes} classes"
+        if names := self.folder_names:
+            text += f" ({', '.join(names[:5])}{', ...' * (len(names) > 5)})"
+        text += f", {len(self.train.labels)} training images"
         if self.validation:
             text += f"; {len(self.validation.labels)} for validation, from {self.validation.origin}"
         return text
