@@ -26,7 +26,8 @@ def main() -> None:
     model = keras.applications.ResNet50(weights=None, input_shape=images.shape[1:], classes=CLASSES)
     model.compile(keras.optimizers.AdamW(), "sparse_categorical_crossentropy", metrics=["acc"])
 
-    # The one line. It converts the model, fuses its optimizer, and chooses a precision.
+    # The one line. It converts the model and fuses its optimizer.
+    # Pass precision="auto" for mixed precision, where that is faster.
     callbacks = [fastnorm.FastNormCallback()]
     model.fit(images, labels, BATCH_SIZE, EPOCHS, callbacks=callbacks)
     print(fastnorm.report(model))

@@ -23,7 +23,8 @@ def load(count: int) -> tf.data.Dataset:
 
 def main() -> None:
     keras.utils.set_random_seed(0)
-    fastnorm.setup()  # Before the model is built: mixed precision, where that is faster.
+    # Before the model is built: mixed precision, where that is faster.
+    fastnorm.setup(precision="auto")
     shape = (IMAGE_SIZE, IMAGE_SIZE, 3)
     body = keras.applications.ResNet50(False, weights=None, input_shape=shape, pooling="avg")
     model = keras.Sequential([body, keras.layers.Dense(CLASSES, dtype="float32")])
