@@ -2,10 +2,12 @@
 
     python examples/finetune.py --data_dir=flowers --model=ResNet50 --output=flowers.keras
 
-The folder holds one subfolder of images per class. The saved model takes RGB values from 0 to
-255, after its family's `preprocess_input`, and loads without this package.
+The ResNet-50 trainers' code reads and crops the images, so keep `resnet50/` beside this file.
+docs/training.md lists the layouts. The saved model takes RGB values from 0 to 255, after its
+family's `preprocess_input`, and loads without this package.
 """
 
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +18,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it on imp
 import keras
 import tensorflow as tf
 from absl import app, flags
+from resnet50 import data
+from resnet50.data import choices
+from resnet50.data.pipeline import CHANNEL_MEANS, Pipeline
 
 import keras_fastnorm as fastnorm
 
@@ -30,6 +35,7 @@ _FAMILIES = {
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("data_dir", None, "A folder of class folders.", required=True)
+choices.define_flags(sys.argv[0])
 flags.DEFINE_enum("model", "ResNet50", list(_FAMILIES), "The backbone.")
 flags.DEFINE_string("weights", "imagenet", "imagenet (a download), a weights file, or none.")
 flags.DEFINE_integer("image_size", 224, "Height and width.", lower_bound=32)
@@ -44,19 +50,10 @@ flags.register_validator(
 )
 
 
-def load_images() -> tuple[list[tf.data.Dataset], list[str]]:
-    """The training and validation sets, and the classes' names."""
-    parts = keras.utils.image_dataset_from_directory(
-        FLAGS.data_dir,
-        image_size=(FLAGS.image_size, FLAGS.image_size),
-        batch_size=FLAGS.batch_size,
-        validation_split=0.2,
-        subset="both",
-        seed=0,
-        follow_links=True,
-    )
+def preprocessed(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """The family's own preprocessing, in place of the trainers' mean subtraction."""
     preprocess = _FAMILIES[FLAGS.model].preprocess_input
-    return [part.map(lambda x, y: (preprocess(x), y)) for part in parts], parts[0].class_names
+    return batches.map(lambda images, *rest: (preprocess(images + CHANNEL_MEANS), *rest))
 
 
 def build_model(classes: int) -> keras.Model:
@@ -76,16 +73,22 @@ def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Expected only flags. Received: {argv[1]}")
     try:
-        (train, validation), names = load_images()
-        model = build_model(len(names))
+        data_dir = choices.local_path("data_dir", FLAGS.data_dir)
+        source = data.load(data_dir, choices.from_flags(FLAGS))
+        pipeline = Pipeline(source, FLAGS.image_size, FLAGS.batch_size, seed=0)
+        model = build_model(source.num_classes)
     except Exception as error:  # Keras raises a bare Exception when a download fails
         sys.exit(f"Error: {' '.join(str(error).split())}")
-    model.compile(keras.optimizers.AdamW(1e-4), "sparse_categorical_crossentropy", metrics=["acc"])
+    print(f"Data: {source.describe()}")
+    # In validation, unreadable images and the filling of the last batch weigh 0.
+    loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
+    model.compile(keras.optimizers.AdamW(1e-4), loss, weighted_metrics=["acc"])
 
     callbacks = [fastnorm.FastNormCallback()]  # the one line
     history = model.fit(
-        train,
-        validation_data=validation,
+        preprocessed(pipeline.train_batches()),
+        steps_per_epoch=math.ceil(len(source.train.labels) / FLAGS.batch_size),
+        validation_data=preprocessed(pipeline.validation_batches()),
         epochs=FLAGS.epochs,
         callbacks=callbacks,
         shuffle=False,  # the data set does that itself
@@ -93,7 +96,7 @@ def main(argv: Sequence[str]) -> None:
 
     print(fastnorm.report(model))
     model.save(FLAGS.output)
-    print(f"The outputs are, in order: {names}")
+    print(f"The outputs are, in order: {source.class_names}")
     print(f"Validation accuracy: {history['val_acc'][-1]:.3f}. Saved {FLAGS.output}")
 
 
