@@ -75,7 +75,7 @@ add_isa(${baseline_isa})
 
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.
-set(sources arena.cc call_op.cc norm_ops.cc op.cc update_ops.cc)
+set(sources arena.cc call_op.cc op.cc update_ops.cc)
 list(TRANSFORM sources PREPEND ${src}/bindings/tensorflow/)
 add_library(fastnorm_tensorflow MODULE ${sources})
 target_link_libraries(fastnorm_tensorflow PRIVATE fastnorm)

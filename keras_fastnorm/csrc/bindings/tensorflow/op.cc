@@ -89,13 +89,6 @@ std::vector<float> Attributes::reals(const char* name) const {
   return values;
 }
 
-bool Attributes::flag(const char* name) const {
-  unsigned char value = 0;
-  TF_OpKernelConstruction_GetAttrBool(context_, name, &value, status_);
-  status_.check();
-  return value;
-}
-
 std::string Attributes::text(const char* name) const {
   std::string value(size(name).second, '\0');
   TF_OpKernelConstruction_GetAttrString(context_, name, value.data(), value.size(), status_);
@@ -126,19 +119,12 @@ const Tensor* Call::keep(Tensor tensor) {
   return kept_.back().get();
 }
 
-Tensor Call::peek(int index) const {
+const Tensor* Call::input(int index) {
   TF_Tensor* raw = nullptr;
   TF_GetInput(context_, index, &raw, status_);
   Tensor tensor(raw);
   status_.check();
-  return tensor;
-}
-
-const Tensor* Call::input(int index) { return keep(peek(index)); }
-
-const Tensor* Call::optional_input(int index, const char* name) {
-  if (inputs() > index + 1) reject(std::string("Expected at most one `") + name + "`.");
-  return inputs() > index ? input(index) : nullptr;
+  return keep(std::move(tensor));
 }
 
 // The interface takes these by value, so it can't check them.
@@ -206,15 +192,6 @@ const Tensor* Call::variable(int index) {
   // A failed lookup leaves the status alone.
   if (!raw) throw OpError{tf::kFailedPrecondition, name + " is not a live variable."};
   return keep(std::move(tensor));
-}
-
-void shape_like_input(TF_ShapeInferenceContext* context, int output, int input, TF_Status* status) {
-  TF_ShapeHandle* shape = TF_NewShapeHandle();
-  TF_ShapeInferenceContextGetInput(context, input, shape, status);
-  if (TF_GetCode(status) == tf::kOk) {
-    TF_ShapeInferenceContextSetOutput(context, output, shape, status);
-  }
-  TF_DeleteShapeHandle(shape);
 }
 
 void shape_scalar(TF_ShapeInferenceContext* context, TF_Status* status) {

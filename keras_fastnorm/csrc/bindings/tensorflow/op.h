@@ -45,8 +45,6 @@ class Tensor : public fastnorm_tensor {
  public:
   explicit Tensor(TF_Tensor* handle);  // null gives an empty scalar
   const Shape& sizes() const { return sizes_; }
-  // 0 for an axis that it lacks. That gives some output to pass on, with the input to be rejected.
-  int64_t size(int axis) const { return axis >= 0 && axis < rank ? sizes_[axis] : 0; }
   size_t bytes() const { return TF_TensorByteSize(handle_.get()); }
 
  private:
@@ -61,7 +59,6 @@ class Attributes {
   std::vector<int64_t> integers(const char* name) const;
   float real(const char* name) const;
   std::vector<float> reals(const char* name) const;
-  bool flag(const char* name) const;
   std::string text(const char* name) const;
   std::vector<std::string> texts(const char* name) const;
 
@@ -80,11 +77,7 @@ class Call {
   ~Call();
   int inputs() const { return TF_NumInputs(context_); }
   int outputs() const { return TF_NumOutputs(context_); }
-  // Looks without holding on: an input that is held can't become an output.
-  Tensor peek(int index) const;
   const Tensor* input(int index);
-  // The last input, or null if the op has none at this index.
-  const Tensor* optional_input(int index, const char* name);
   template <class T>
   T scalar(int index, const char* name) {
     return *static_cast<const T*>(scalar_input(index, name)->data);
@@ -107,7 +100,6 @@ class Call {
 };
 
 using ShapeFunction = void (*)(TF_ShapeInferenceContext*, TF_Status*);
-void shape_like_input(TF_ShapeInferenceContext* context, int output, int input, TF_Status* status);
 void shape_scalar(TF_ShapeInferenceContext* context, TF_Status* status);
 void shape_none(TF_ShapeInferenceContext* context, TF_Status* status);
 

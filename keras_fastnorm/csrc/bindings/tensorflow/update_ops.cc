@@ -1,4 +1,4 @@
-// The optimizer's ops. Each takes all variables at once, as lists of inputs.
+// The ops that change variables. Those of the optimizer take all at once, as lists of inputs.
 #include <algorithm>
 
 #include "bindings/tensorflow/op.h"
@@ -105,7 +105,27 @@ struct AllFiniteOp {
   }
 };
 
+// Moves a batch norm's statistics towards those of a batch.
+struct MoveOp {
+  float keep, rate;
+
+  explicit MoveOp(const Attributes& attributes)
+      : keep(attributes.real("keep")), rate(attributes.real("rate")) {}
+
+  void run(Call& call) const {
+    call.lock_variables(2);
+    invoke(fastnorm_move_statistics, call.input(2), call.input(3), keep, rate, call.variable(0),
+           call.variable(1));
+  }
+};
+
 const bool registered[] = {
+    register_op<MoveOp>(
+        {"FastNormMove",
+         {"moving_mean: resource", "moving_variance: resource", "mean: float", "variance: float"},
+         {},
+         {"keep: float", "rate: float"},
+         shape_none}),
     register_op<UpdateOp>(
         {"FastNormUpdate",
          {"variables: N * resource", "state: S * resource", "gradients: N * float",
