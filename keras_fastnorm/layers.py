@@ -13,7 +13,7 @@ from keras_fastnorm.ops.add import Add
 from keras_fastnorm.ops.builder import Builder
 from keras_fastnorm.ops.cast import Cast
 from keras_fastnorm.ops.tensors import known
-from keras_fastnorm.patching import convert, undo_log
+from keras_fastnorm.patching import convert, undo_log, weight_files
 
 _UNFUSED = "unfused"
 
@@ -94,6 +94,18 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
             y = super().call(inputs, training=training, mask=mask)
             y = self.activation(y if residual is None else y + residual)
         return y
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        weight_files.mark(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        weight_files.check()
+        super().load_own_variables(weight_files.without_mark(store))
+
+    def finalize_state(self) -> None:
+        """Keras calls this while it loads a legacy `.h5` file."""
+        weight_files.check()
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "activation": keras.activations.serialize(self.activation)}
