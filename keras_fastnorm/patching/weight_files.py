@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fastnorm.changes import ledger
+from keras_fastnorm.patching import undo_log
 from keras_fastnorm.compat import graph_api, saving_api
 
 Order = Sequence[keras.Layer]
@@ -55,7 +55,7 @@ def guard(model: keras.Model, fused_order: Order) -> None:
         check_copy()
         type(model).load_own_variables(model, store)
 
-    ledger.patch(model, "load_own_variables", load, lasting=True)
+    undo_log.patch(model, "load_own_variables", load, lasting=True)
     for layer in model.layers:
         if type(layer) is keras.layers.BatchNormalization:
             vars(layer)[saving_api.AFTER_LEGACY_LOAD] = check_copy

@@ -9,12 +9,20 @@ import numpy as np
 from keras import layers
 
 from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, rebuild, to_stock
 from keras_fastnorm.layers import FusedBatchNormalization
-from keras_fastnorm.ops import conv as roles
-from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, to_stock
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_HOSTS = set(roles.READERS) - {layers.EinsumDense}
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_HOSTS = (
+    *(layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D),
+    *(*_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE),
+)
+_ACTIVATIONS = (
+    *(layers.Activation, layers.ReLU, layers.LeakyReLU, *graph_api.ACTIVATION_OPS),
+    *(graph_api.GeneralReluOp, graph_api.LeakyReluOp, graph_api.GeluOp),
+)
 
 
 def fold(model: keras.Model) -> keras.Model:
@@ -58,6 +66,9 @@ def _pairs(model: keras.Model) -> tuple[dict[Any, Any], dict[Any, str]]:
     graphs = _graphs(model)
     nodes = [node for graph in graphs for node in graph_api.nodes_of(graph)]
     calls = collections.Counter(id(node.operation) for node in nodes)
+    for layer in (node.operation for node in nodes if isinstance(node.operation, keras.Layer)):
+        if graph_api.graph_of(layer) is None:  # its own code may use the layers that it holds
+            calls.update(map(id, keras_api.all_layers(layer)[1:]))
     every_norm = (
         x for x in keras_api.layers_in_order(model) if isinstance(x, layers.BatchNormalization)
     )
@@ -71,13 +82,13 @@ def _pairs(model: keras.Model) -> tuple[dict[Any, Any], dict[Any, str]]:
         for node in (node for node in own if isinstance(node.operation, layers.BatchNormalization)):
             x, norm = graph_api.operands(node)[0], node.operation
             host = makers.get(id(x))
-            reasons[norm] = _obstacle(node, host, len(x.shape), calls, uses[id(x)])
+            reasons[norm] = _unsupported(node, host, len(x.shape), calls, uses[id(x)])
             if not reasons[norm]:
                 norms[host] = norm
     return norms, {norm: why for norm, why in reasons.items() if why}
 
 
-def _obstacle(node: Any, host: Any, rank: int, calls: dict[int, int], uses: int) -> str:
+def _unsupported(node: Any, host: Any, rank: int, calls: dict[int, int], uses: int) -> str:
     norm = node.operation
     if type(norm) is not layers.BatchNormalization:
         return "it is of a subclass"
@@ -86,7 +97,7 @@ def _obstacle(node: Any, host: Any, rank: int, calls: dict[int, int], uses: int)
     if type(host) not in _HOSTS:
         return (
             "it follows an activation"
-            if isinstance(host, layers.ReLU)
+            if isinstance(host, _ACTIVATIONS)
             else "no convolution or dense layer comes before it"
         )
     if calls[id(norm)] > 1 or calls[id(host)] > 1:
@@ -98,7 +109,8 @@ def _obstacle(node: Any, host: Any, rank: int, calls: dict[int, int], uses: int)
     first = getattr(host, "data_format", "") == "channels_first"
     if norm.axis % rank != (1 if first else rank - 1):
         return f"its axis is not the channels of {host.name}"
-    if host.quantization_mode is not None or host.compute_dtype != norm.compute_dtype:
+    same_dtype = host.compute_dtype == norm.compute_dtype
+    if host.quantization_mode is not None or not same_dtype:
         return f"{host.name} is quantized, or has another dtype"
     return ""
 
@@ -114,8 +126,9 @@ class _Folder(Copier):
             return _Nothing()
         if not isinstance(operation, keras.Layer) or operation not in self._norms:
             return super().make(operation)
-        config = {k: v for k, v in operation.get_config().items() if not k.startswith("lora_")}
-        return type(operation).from_config(config | {"use_bias": True})
+        # The folded kernel includes LoRA's update.
+        no_lora = {name: None for name in ("lora_rank", "lora_alpha") if hasattr(operation, name)}
+        return rebuild(type(operation), operation, use_bias=True, **no_lora)
 
 
 class _Nothing:
@@ -134,9 +147,9 @@ def _folded_weights(host: Any, norm: Any) -> list[np.ndarray]:
     scale = gamma / np.sqrt(_exact(norm.moving_variance) + _exact(norm.epsilon))
     bias = _exact(host.bias if host.use_bias else None) - _exact(norm.moving_mean)
     bias = bias * scale + _exact(norm.beta if norm.center else None)
-    if isinstance(host, roles.SEPARABLE):
+    if isinstance(host, _SEPARABLE):
         return [_exact(host.depthwise_kernel), _exact(host.pointwise_kernel) * scale, bias]
     kernel = _exact(host.kernel)
-    if isinstance(host, roles.DEPTHWISE):
+    if isinstance(host, _DEPTHWISE):
         scale = scale.reshape(kernel.shape[-2:])
     return [kernel * (scale[:, None] if isinstance(host, _TRANSPOSED) else scale), bias]

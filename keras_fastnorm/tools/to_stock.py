@@ -1,12 +1,13 @@
 """`to_stock`: rebuilds a model of `FusedBatchNormalization` layers from Keras' own."""
 
-import tempfile
+import inspect
 from typing import Any
 
 import keras
 from keras import layers
 
-from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.patching import weight_files
+from keras_fastnorm.compat import copy_api, graph_api, keras_api
 from keras_fastnorm.layers import FusedBatchNormalization
 
 
@@ -41,23 +42,29 @@ def check_has_a_graph(model: keras.Model, advice: str) -> None:
 class Copier:
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self.pairs: list[tuple[keras.Layer, keras.Layer]] = []
+        self._unfused: list[tuple[keras.Layer, keras.Layer]] = []
         self._copies: dict[int, Any] = {}
         self._names = {layer.name for layer in keras_api.all_layers(model)}
 
     def run(self) -> keras.Model:
         result = self.copy(self._model)
-        for source, target in self.pairs:
-            _copy_state(source, target)
+        for fused, norm in self._unfused:
+            # The weights of a fused layer's activation come after its own.
+            for old, new in zip(fused.weights, norm.weights, strict=False):
+                new.assign(keras.ops.convert_to_numpy(old))
+                new.trainable = old.trainable
+        copy_api.mark_as_called(result)
         return result
 
     def copy(self, operation: Any) -> Any:
-        """Each layer is copied once, so that what was shared stays shared."""
+        """Each layer and variable is copied once, so that what was shared stays shared."""
         if id(operation) not in self._copies:
             self._copies[id(operation)] = self.make(operation)
         return self._copies[id(operation)]
 
     def make(self, operation: Any) -> Any:
+        if isinstance(operation, keras.Variable):
+            return copy_api.copy_variable(operation)
         if not isinstance(operation, keras.Layer):
             return operation  # an op has no state
         if type(operation) is FusedBatchNormalization:
@@ -69,26 +76,28 @@ class Copier:
                 f"Can't rewrite {operation.name} ({type(operation).__name__}): its own code runs a "
                 "FusedBatchNormalization. Build it from stock layers and use `convert` instead."
             )
-        layer = type(operation).from_config(operation.get_config())
-        self.pairs.append((operation, layer))
-        return layer
+        return copy_api.copy_layer(operation, self.copy)
 
     def _copy_model(self, model: keras.Model, graph: keras.Function) -> keras.Model:
         inputs = graph_api.copy_inputs(graph)
         if isinstance(model, keras.Sequential):
-            copies = map(self.copy, model.layers)
-            flat = [x for c in copies for x in ([c] if isinstance(c, keras.Layer) else c.sequence)]
-            copy = keras.Sequential([*keras.tree.flatten(inputs), *flat], name=model.name)
+            stack = [*keras.tree.flatten(inputs), *self._copies_in_order(model)]
+            copy = keras.Sequential(stack, name=model.name)
         else:
             copy = keras.Model(inputs, graph_api.replay(graph, inputs, self.copy), name=model.name)
+            if any(type(x) is FusedBatchNormalization for x in model.layers):
+                weight_files.guard(copy, self._copies_in_order(model))
         keras_api.set_own_trainable(copy, model.trainable)
         copy.dtype_policy = model.dtype_policy
         return copy
 
+    def _copies_in_order(self, model: keras.Model) -> list[keras.Layer]:
+        copies = (self.copy(x) for x in model.layers if not isinstance(x, layers.InputLayer))
+        return [x for c in copies for x in ([c] if isinstance(c, keras.Layer) else c.sequence)]
+
     def _unfuse(self, fused: FusedBatchNormalization) -> "_Unfused":
-        config = {**layers.BatchNormalization.get_config(fused), "activity_regularizer": None}
-        norm = layers.BatchNormalization.from_config(config)
-        self.pairs.append((fused, norm))
+        norm = rebuild(layers.BatchNormalization, fused, activity_regularizer=None)
+        self._unfused.append((fused, norm))
         after, activation = [], fused.activation
         if isinstance(activation, keras.Layer):
             after, activation = [self.copy(activation)], keras.activations.linear
@@ -124,25 +133,11 @@ class _Unfused:
         return x
 
 
-def _copy_state(source: keras.Layer, target: keras.Layer) -> None:
-    """Goes through the layers' own saving methods, which also cover vocabularies."""
-    if not target.built and source.built:
-        target.build_from_config(source.get_build_config())
-    is_fused = isinstance(source, FusedBatchNormalization)
-    sources = [source] if is_fused else keras_api.all_layers(source)
-    for old, new in zip(sources, keras_api.all_layers(target), strict=True):
-        store: dict[str, Any] = {}
-        old.save_own_variables(store)
-        new.load_own_variables({key: _snapshot(value) for key, value in store.items()})
-        if hasattr(old, "save_assets"):
-            with tempfile.TemporaryDirectory() as folder:
-                old.save_assets(folder)
-                new.load_assets(folder)
-        keras_api.set_own_trainable(new, old.trainable)
-    for old, new in zip(source.weights, target.weights, strict=False):
-        new.trainable = old.trainable
-
-
-def _snapshot(value: Any) -> Any:
-    is_tensor = isinstance(value, keras.Variable) or keras.ops.is_tensor(value)
-    return keras.ops.convert_to_numpy(value) if is_tensor else value
+def rebuild(cls: type, layer: keras.Layer, **changes: Any) -> keras.Layer:
+    """A new layer of a stock class, from `layer`'s attributes, which need not be serializable."""
+    names = [*inspect.signature(cls.__init__).parameters]  # type: ignore[misc]
+    names += ["name", "trainable", "autocast", "activity_regularizer"]
+    arguments = {name: getattr(layer, name) for name in names if hasattr(layer, name)}
+    new = cls(**arguments | {"dtype": layer.dtype_policy} | changes)
+    copy_api.copy_arguments(layer, new)
+    return new

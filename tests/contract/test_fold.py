@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from keras import layers
 from models import Norm, functional, nested, subclassed
-from support import assert_close, normal, randomize, residual_network
+from packaging.version import Version
+from support import BACKEND, assert_close, normal, randomize, residual_network
 
-from keras_fastnorm import convert, fold
+from keras_fastnorm import FusedBatchNormalization, convert, fold, to_stock
 
 X = normal((2, 8, 8, 3))
 BIAS = {"bias_initializer": "ones"}
@@ -66,11 +67,17 @@ def shared_convolution(x):
     return conv(Norm(name="stays")(conv(x)))
 
 
+def tied(x):
+    dense = layers.Dense(4, name="twice")
+    return layers.TimeDistributed(dense)(Norm(name="stays")(dense(x)))
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
         (shared_norm, "it is shared"),
         (shared_convolution, "twice is shared"),
+        (tied, "twice is shared"),
         (lambda x: Norm(name="stays")(x) + x, "is used twice"),
         (lambda x: [Norm(name="stays")(x), x], "is used twice"),
         (lambda x: Norm(name="stays")(layers.ReLU()(x)), "follows an activation"),
@@ -86,6 +93,48 @@ def test_a_norm_that_cannot_be_folded_stays_and_is_named(body, reason):
         folded = fold(model)
     assert norms_of(folded) == ["stays"]
     assert_close(folded(X), model(X))
+
+
+def with_a_lambda(norm=Norm):
+    stack = [layers.Lambda(lambda t: t / 255), layers.Conv2D(4, 3), norm(), layers.Flatten()]
+    return randomize(keras.Sequential([keras.Input(X.shape[1:]), *stack, layers.Dense(2)]))
+
+
+def test_a_model_with_a_lambda():
+    model = with_a_lambda()
+    folded = fold(model)
+    assert not norms_of(folded)
+    assert_close(folded(X * 255), model(X * 255))
+
+
+def run_exported(path, x):
+    if path.suffix == ".onnx":
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path)
+        return session.run(None, {session.get_inputs()[0].name: x})[0]
+    if path.suffix == ".tflite":
+        from ai_edge_litert.interpreter import Interpreter
+
+        run = Interpreter(str(path)).get_signature_runner()
+        return next(iter(run(**dict.fromkeys(run.get_input_details(), x)).values()))
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(path)
+    return loaded.serve(x)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="its exporters")
+@pytest.mark.parametrize("rewrite", [fold, to_stock])
+@pytest.mark.parametrize(
+    ("form", "file"), [("onnx", "m.onnx"), ("litert", "m.tflite"), ("tf_saved_model", "m")]
+)
+def test_the_result_exports_before_it_is_called(tmp_path, rewrite, form, file):
+    if form == "litert" and Version(keras.__version__) < Version("3.13"):
+        pytest.skip("this Keras has no LiteRT export")
+    model = with_a_lambda(FusedBatchNormalization)
+    rewrite(model).export(str(tmp_path / file), format=form, verbose=False)
+    assert_close(run_exported(tmp_path / file, X * 255), model(X * 255), 1e-4)
 
 
 def test_what_cannot_be_rewritten():
