@@ -83,6 +83,12 @@ def native_for_any_shape(monkeypatch):
 
 
 @pytest.fixture
+def old_tensor_cores(monkeypatch):
+    """Hardware on which "auto" is float16."""
+    monkeypatch.setattr(hardware, "best_precision", lambda model=None: "mixed_float16")
+
+
+@pytest.fixture
 def framework_route(monkeypatch):
     monkeypatch.setenv(kernels.VARIABLE, "framework")
 

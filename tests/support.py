@@ -51,6 +51,12 @@ def route_of(layer):
     return choices.last(layer).route.name
 
 
+def in_half(model):
+    """The names of the layers with weights whose last run was in half precision."""
+    found = {x.name: choices.last(x) for x in model._flatten_layers() if x.weights}
+    return {name for name, ran in found.items() if ran and ran.dtype in ("float16", "bfloat16")}
+
+
 class Pass(NamedTuple):
     outputs: Any
     input_gradients: list

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_fastnorm.graph.program import Program
 from keras_fastnorm.graph.recorder import Run
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.passes.fold import FOLDED
@@ -26,6 +27,7 @@ class Choice(NamedTuple):
     host: Any = None  # the layer in whose kernel it runs
     stop: Stop | None = None
     dtype: str = ""  # that it computes in
+    program: Program | None = None
 
 
 def last(layer: keras.Layer) -> Choice | None:
@@ -74,9 +76,9 @@ def of_run(run: Run) -> list[Choice]:
         main = next((step for step in own if step.forward), own[-1])
         dtype = main.node.outputs[0].dtype
         if call in hosts:
-            return Choice(Route(main.route.name), (), callees[hosts[call]], None, dtype)
+            return Choice(Route(main.route.name), (), callees[hosts[call]], None, dtype, program)
         route = main.route if main.forward else max((s.route for s in own), key=lambda r: r.reason)
-        return Choice(route, tuple(labels[call]), None, stops.get(call), dtype)
+        return Choice(route, tuple(labels[call]), None, stops.get(call), dtype, program)
 
     return list(map(choice, range(len(callees))))
 

@@ -1,5 +1,6 @@
 """`report`: what runs fused, on which route, and why the rest doesn't."""
 
+import itertools
 import linecache
 
 import keras
@@ -27,7 +28,8 @@ def report(model: keras.Layer) -> Report:
         (its name), `route` ("native", "triton", "framework", "portable", or "stock" where the
         layer is left alone), `fused_with` (such as `("add", "relu")`) and `reason` (why it is not
         fused further, or not on the fastest route). Its `layers` has such a row for every layer
-        that computes. Printed, it is a summary by type of layer.
+        that computes, and its `programs` are the nodes that ran. Printed, it is a summary by
+        type of layer.
 
     Example:
         >>> print(report(convert(model)))
@@ -51,7 +53,7 @@ def findings_of(model: keras.Layer) -> list[Finding]:
         if any(id(x) not in found and id(x) not in left for x in inner):
             found = dry_run.choices_under(layer, context) | found
     findings = []
-    for layer in (x for x in layers if not isinstance(x, keras.Model | keras.layers.InputLayer)):
+    for layer in itertools.filterfalse(_computes_nothing, layers):
         if id(layer) in left:
             choice = Choice(Route("stock", left[id(layer)]))
         else:
@@ -62,6 +64,13 @@ def findings_of(model: keras.Layer) -> list[Finding]:
             choice = choice._replace(route=choice.route.noting("the persistent mode has no effect"))
         findings.append(Finding(layer, choice, is_norm or SMALL_MAP in choice.route.reason))
     return findings
+
+
+def _computes_nothing(layer: keras.Layer) -> bool:
+    """Models, and the captured layers of a user's that hold only other layers."""
+    is_captured = undo_log.is_changed(layer, "call") and bool(keras_api.children(layer))
+    only_holds = is_captured and not reading.has_kernel(layer) and not keras_api.has_weights(layer)
+    return only_holds or isinstance(layer, keras.Model | keras.layers.InputLayer)
 
 
 def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:

@@ -3,7 +3,7 @@
 import collections
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 
@@ -63,14 +63,22 @@ class Report(list[Row]):
 
     layers: Table
     notes: tuple[str, ...]
+    _programs: list[Any]
     _summary: list[str]
 
     @classmethod
     def of(cls, findings: Sequence[Finding], notes: Iterable[str]) -> "Report":
         report = cls(finding.row() for finding in findings if finding.listed)
         report.layers = Table(finding.row() for finding in findings)
+        ran = {id(f.choice.program): f.choice.program for f in findings if f.choice.program}
+        report._programs = list(ran.values())
         report.notes, report._summary = tuple(notes), _summarize(findings)
         return report
+
+    @property
+    def programs(self) -> list[str]:
+        """Each with a line for each node, which ends in its route."""
+        return list(map(str, self._programs))
 
     def __repr__(self) -> str:
         return "\n".join([*self._summary, *self.notes])

@@ -1,4 +1,4 @@
-"""The update rules that have a kernel. Their kernels are in csrc/update/ and gpu/rules.py."""
+"""The update rules that have a kernel. Those are in csrc/update/ and backends/torch/triton/."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

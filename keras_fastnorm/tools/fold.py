@@ -10,18 +10,13 @@ from keras import layers
 
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, rebuild, to_stock
+from keras_fastnorm.ops import activate, conv
 from keras_fastnorm.layers import FusedBatchNormalization
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _HOSTS = (
     *(layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D),
-    *(*_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE),
-)
-_ACTIVATIONS = (
-    *(layers.Activation, layers.ReLU, layers.LeakyReLU, *graph_api.ACTIVATION_OPS),
-    *(graph_api.GeneralReluOp, graph_api.LeakyReluOp, graph_api.GeluOp),
+    *(*_TRANSPOSED, *conv.DEPTHWISE, *conv.SEPARABLE),
 )
 
 
@@ -97,7 +92,7 @@ def _unsupported(node: Any, host: Any, rank: int, calls: dict[int, int], uses: i
     if type(host) not in _HOSTS:
         return (
             "it follows an activation"
-            if isinstance(host, _ACTIVATIONS)
+            if type(host) in activate.READERS
             else "no convolution or dense layer comes before it"
         )
     if calls[id(norm)] > 1 or calls[id(host)] > 1:
@@ -147,9 +142,9 @@ def _folded_weights(host: Any, norm: Any) -> list[np.ndarray]:
     scale = gamma / np.sqrt(_exact(norm.moving_variance) + _exact(norm.epsilon))
     bias = _exact(host.bias if host.use_bias else None) - _exact(norm.moving_mean)
     bias = bias * scale + _exact(norm.beta if norm.center else None)
-    if isinstance(host, _SEPARABLE):
+    if isinstance(host, conv.SEPARABLE):
         return [_exact(host.depthwise_kernel), _exact(host.pointwise_kernel) * scale, bias]
     kernel = _exact(host.kernel)
-    if isinstance(host, _DEPTHWISE):
+    if isinstance(host, conv.DEPTHWISE):
         scale = scale.reshape(kernel.shape[-2:])
     return [kernel * (scale[:, None] if isinstance(host, _TRANSPOSED) else scale), bias]

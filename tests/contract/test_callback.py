@@ -8,9 +8,10 @@ import pytest
 from keras import layers, ops
 from keras.optimizers import LossScaleOptimizer
 from models import Gan
-from support import BACKEND, LOSS, assert_close, dtype_of, images, normal, residual_network
+from support import BACKEND, LOSS, assert_close, dtype_of, images, in_half, normal, residual_network
 
 from keras_fastnorm import FastNormCallback, convert, hardware, optimizers, report, revert
+from keras_fastnorm.graph import choices
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 X, Y = images()
@@ -27,33 +28,20 @@ def network(fused=True):
     return model
 
 
-def dtypes(model):
-    return {layer.name: layer.compute_dtype for layer in model.layers}
-
-
-def watch(layer):
-    """Collects the dtypes that a layer is really given."""
-    seen, call = [], layer.call
-    vars(layer)["call"] = lambda x, **kwargs: seen.append(dtype_of(x)) or call(x, **kwargs)
-    return seen
-
-
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_fitted_models_steps_really_change_dtype(dtype):
     model = network()
     fit(model, validation_data=(X, Y))
     model.predict(X, verbose=0)
-    seen, jit = watch(model.get_layer("a1_conv")), model.jit_compile
+    jit = model.jit_compile
     for run in (
         lambda: fit(model, FastNormCallback(f"mixed_{dtype}")),
         lambda: model.evaluate(X, Y, verbose=0),
         lambda: model.predict(X, verbose=0),
     ):
-        seen.clear()
         assert np.isfinite(run()).all()
-        assert set(seen) == {dtype}
-    assert dtype_of(model(X)) == "float32"
-    assert isinstance(model.optimizer, LossScaleOptimizer) == (dtype == "float16")
+        assert choices.last(model.get_layer("a1_conv")).dtype == dtype
+        assert dtype_of(model(X)) == "float32" and not in_half(model)
     assert (keras.config.dtype_policy().name, model.jit_compile) == ("float32", jit)
 
 
@@ -72,7 +60,7 @@ def test_float32_gives_stocks_results_and_one_line(capsys):
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="only there does the mode exist")
 def test_the_line_names_the_persistent_mode_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
-    FastNormCallback(None).set_model(network())
+    FastNormCallback(persistent=True).set_model(network())
     assert "cuDNN's persistent mode on" in capsys.readouterr().err
 
 
@@ -104,11 +92,10 @@ def test_a_new_compile_undoes_only_the_optimizers_fusion():
     model = network(False)
     fit(model, FastNormCallback("mixed_bfloat16"))
     model.compile("adam", LOSS)
-    seen = watch(model.get_layer("a1_conv"))
     fit(model)
     assert not optimizers.is_fused(model.optimizer)
     assert {row.route for row in report(model)} == {"native"}
-    assert seen[-1] == "bfloat16"  # Keras first calls the model to build the new optimizer
+    assert "a1_conv" in in_half(model)
 
 
 def test_options_turn_parts_off():
@@ -125,10 +112,9 @@ def test_used_twice_it_keeps_the_optimizers_state():
     callback.set_model(model)
     assert_close(inner.variables, before, 0)
     fit(model, callback)
-    scaler, function = model.optimizer, model.train_function
+    function = model.train_function
     fit(model, callback, FastNormCallback("mixed_float16"))
-    assert (model.optimizer, model.train_function) == (scaler, function)
-    assert scaler.inner_optimizer is inner
+    assert (model.optimizer, model.train_function) == (inner, function)
 
 
 class Stop(keras.callbacks.Callback):
@@ -171,8 +157,7 @@ def test_inputs_keep_their_precision_after_saving_too(tmp_path, dtype):
     fit(model, FastNormCallback(f"mixed_{dtype}"), x=x, y=normal((8, 1)), epochs=12)
     moved = np.abs(model.get_layer("embed").get_weights()[0] - table).sum(1)
     assert list(np.flatnonzero(moved)) == [1001, 1003]
-    half = {name for name, computes in dtypes(model).items() if computes == dtype}
-    assert half == {"embed", "flat", "hidden", "norm"}
+    assert in_half(model) == {"hidden", "norm"}
 
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
@@ -181,7 +166,7 @@ def test_inputs_keep_their_precision_after_saving_too(tmp_path, dtype):
     for again, callbacks in ((model, []), (loaded, [FastNormCallback(f"mixed_{dtype}")])):
         again.compile("adam", "mse")
         assert np.isfinite(fit(again, *callbacks, x=x, y=normal((8, 1)))).all()
-        assert isinstance(again.optimizer, LossScaleOptimizer) == (dtype == "float16")
+        assert in_half(again) == {"hidden", "norm"}
 
 
 class OwnDense(layers.Dense):
@@ -191,60 +176,34 @@ class OwnDense(layers.Dense):
 def test_nested_models_and_users_layers():
     inner = keras.Sequential([layers.Conv2D(4, 1, name="conv"), layers.ReLU(name="relu")])
     head = keras.Sequential([layers.Dense(4, name="dense"), layers.Dense(4, name="out")])
-    first = [keras.Input((8, 8, 3)), layers.Rescaling(0.5), layers.MaxPooling2D(2)]
+    first = [keras.Input((8, 8, 3)), layers.Conv2D(3, 1), layers.MaxPooling2D(2)]
     model = keras.Sequential(
         [*first, inner, OwnDense(4), layers.GlobalMaxPooling2D(name="pool"), head]
     )
     model.compile("sgd", LOSS)
     fit(model, FastNormCallback("mixed_bfloat16"))
-    found = dtypes(model) | dtypes(inner) | dtypes(head)
-    assert {name for name in found if found[name] != "float32"} == {"conv", "relu", "pool", "dense"}
+    assert in_half(model) == {"conv", "dense"}
 
 
-class Subclassed(keras.Model):
-    def __init__(self, needs_float32=False):
+class NeedsFloat32(keras.Model):
+    def __init__(self):
         super().__init__()
-        self.out, self.conv = layers.Dense(4, name="out"), layers.Conv2D(3, 1, name="conv")
-        self.pool, self.needs_float32 = layers.GlobalAveragePooling2D(name="pool"), needs_float32
+        self.out, self.pool = layers.Dense(4), layers.GlobalAveragePooling2D()
+        self.first, self.conv = layers.Conv2D(3, 1), layers.Conv2D(3, 1, name="conv")
 
     def call(self, x):
-        y = self.conv(x)
-        if self.needs_float32 and dtype_of(y) != "float32":
+        y = self.conv(self.first(x))
+        if dtype_of(y) != "float32":
             raise TypeError("float32 only")
         return self.out(self.pool(y))
 
 
-def test_subclassed_model():
-    model = Subclassed()
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_a_subclassed_model_whose_code_needs_float32(policy):
+    model = NeedsFloat32()
     model.compile("sgd", LOSS)
-    fit(model, FastNormCallback("mixed_float16"))
-    assert dtypes(model) == {"out": "float32", "conv": "float16", "pool": "float16"}
-    assert isinstance(model.optimizer, LossScaleOptimizer)
-
-
-def test_a_model_whose_code_needs_float32_is_left_in_it():
-    model = Subclassed(needs_float32=True)
-    model.compile("sgd", LOSS)
-    with pytest.warns(UserWarning, match="Subclassed.call failed"):
-        fit(model, FastNormCallback("mixed_bfloat16"))
-    assert set(dtypes(model).values()) == {"float32"}
-
-
-class Unscaled(keras.Sequential):
-    def train_step(self, data):
-        return {"loss": ops.sum(self(data[0], training=True))}
-
-
-@pytest.mark.skipif(BACKEND == "jax", reason="its train_step has another signature")
-def test_no_scaler_for_a_step_that_would_not_use_it(monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_capabilities", lambda: [(8, 0)])
-    model = Unscaled([layers.Dense(4), layers.Dense(4)])
-    model.compile("sgd")
-    fit(model, FastNormCallback())
-    assert set(dtypes(model).values()) == {"float32"}
-    with pytest.warns(UserWarning, match="scale_loss"):
-        fit(model, FastNormCallback("mixed_float16"))
-    assert not isinstance(model.optimizer, LossScaleOptimizer)
+    assert np.isfinite(fit(model, FastNormCallback(policy)))
+    assert in_half(model) == {"conv"}
 
 
 def test_a_choice_against_loss_scaling_is_kept():

@@ -14,9 +14,10 @@ import pytest
 from keras.optimizers import LossScaleOptimizer
 from packaging.version import Version
 from stored_models import DATA, small_classifier
-from support import BACKEND, assert_close, run_python
+from support import BACKEND, assert_close, in_half, run_python
 
 from keras_fastnorm import FastNormCallback, revert
+from keras_fastnorm.patching import half_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 STORED = Path(__file__).parents[1] / "stored" / "float16"
@@ -33,9 +34,9 @@ def state(model):
 
 @pytest.fixture(params=["mixed_float16", "mixed_bfloat16"])
 def model(request):
-    model = small_classifier()
+    model = small_classifier(hidden=True)
     fit(model, FastNormCallback(request.param), epochs=2)
-    assert model.layers[0].dtype_policy.name == request.param
+    assert in_half(model)
     assert model.optimizer.iterations.numpy() > 0
     return model
 
@@ -88,20 +89,19 @@ def test_copies_are_stock_models(model):
 def test_quantizing_afterwards():
     model = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Dense(4), keras.layers.Dense(2)])
     FastNormCallback("mixed_float16").set_model(model)
-    assert model.layers[0].compute_dtype == "float16"
     model.quantize("int8")
     assert {layer.dtype_policy.name for layer in model.layers} == {"int8_from_float32"}
 
 
 def test_a_checkpoint_resumes_in_a_new_process_without_this_package(tmp_path):
-    model, path = small_classifier(), tmp_path / "m.weights.h5"
+    model, path = small_classifier(hidden=True), tmp_path / "m.weights.h5"
     checkpoint = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
     fit(model, FastNormCallback("mixed_float16"), checkpoint, epochs=3)
-    assert model.optimizer.iterations.numpy() > 0
+    assert model.optimizer.iterations.numpy() > 0 and in_half(model)
     script = """
         import sys, numpy as np
         from stored_models import small_classifier
-        model = small_classifier()
+        model = small_classifier(hidden=True)
         model.optimizer.build(model.trainable_variables)
         model.load_weights(sys.argv[1])
         np.savez(sys.argv[2], *(v.numpy() for v in model.weights + model.optimizer.variables))
@@ -144,7 +144,7 @@ def test_format_1_weights_load_once_the_callback_is_applied():
     FastNormCallback("mixed_float16").set_model(model)
     model.load_weights(STORED / "backup" / "latest.weights.h5")
     assert_close(state(model), stored_state(scaler=False), 0)
-    assert model.optimizer.dynamic_scale.numpy() == stored_state(scaler=True)[11]
+    assert half_precision.state_of(model).scale == stored_state(scaler=True)[11]
 
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow's own format")
@@ -158,7 +158,7 @@ def test_tensorflows_checkpoints(model, tmp_path):
         checkpoint = tf.train.Checkpoint(model=model, optimizer=model.optimizer)
         return checkpoint.write(str(tmp_path / name))
 
-    path, other = written("ours"), small_classifier()
+    path, other = written("ours"), small_classifier(hidden=True)
     other.optimizer.build(other.trainable_variables)
     tf.train.Checkpoint(model=other, optimizer=other.optimizer).read(path).expect_partial()
     assert_close(state(other), state(model), 0)

@@ -34,6 +34,7 @@ def test_an_exported_value_wins(monkeypatch):
     ("gpus", "flags", "expected"),
     [
         ([(7, 0), (9, 0)], set(), "mixed_float16"),
+        ([(8, 0), (9, 0)], set(), "mixed_bfloat16"),
         ([(6, 1), (8, 0)], {"amx_bf16"}, "float32"),
         ([], {"avx512_bf16"}, "mixed_bfloat16"),
         ([], {"avx2", "avx512f"}, "float32"),
@@ -45,7 +46,31 @@ def test_auto_follows_the_hardware(monkeypatch, gpus, flags, expected):
     monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
     if keras.backend.backend() == "jax" and not gpus:
         expected = "float32"  # XLA is not known to gain from a CPU's bfloat16
-    assert fastnorm.setup().precision == keras.config.dtype_policy().name == expected
+    assert fastnorm.setup("auto").precision == keras.config.dtype_policy().name == expected
+
+
+def test_auto_is_for_the_models_device(monkeypatch):
+    monkeypatch.setattr(hardware, "gpu_capabilities", lambda: [(7, 0)])
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    assert (hardware.best_precision(), hardware.best_precision(model)) == ("mixed_float16", "float32")
+
+
+@pytest.mark.parametrize(
+    ("precision", "asked", "xla", "expected"),
+    [
+        ("float32", None, False, False),
+        ("float32", True, False, True),
+        ("float32", None, True, True),
+        ("mixed_float16", None, False, True),
+    ],
+)
+def test_the_persistent_mode_is_off_where_it_can_overflow(monkeypatch, precision, asked, xla, expected):
+    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    keras.config.set_dtype_policy(precision)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
+    model.compile("sgd", "mse", jit_compile=xla)
+    fastnorm.FastNormCallback(persistent=asked).set_model(model)
+    assert cudnn.persistent() == (expected or keras.backend.backend() != "tensorflow")
 
 
 @pytest.mark.parametrize("precision", ["auto", None])

@@ -28,7 +28,7 @@ def importers(module):
 @pytest.mark.parametrize("name", ["tensorflow", "jax", "torch"])
 def test_a_framework_stays_in_its_backends_folder(name):
     paths = importers(name) | importers(f"keras_fastnorm.backends.{name}")
-    assert {path.parent for path in paths} == {Path("backends", name)}
+    assert {path.parts[:2] for path in paths} == {("backends", name)}
 
 
 def test_private_modules_of_keras_stay_in_compat():

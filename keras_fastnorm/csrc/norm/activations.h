@@ -1,5 +1,5 @@
 // Activations that run inside the norm's kernels. To add one, define it and list it at the end;
-// ops/epilogue.py holds its other half.
+// ops/activations.py holds its other half.
 //
 // value(z, p) is the activation and backward(dy, z, a) is dy times its derivative, where p is
 // a.parameter. A NaN in z must reach the value.
