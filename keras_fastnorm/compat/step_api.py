@@ -77,6 +77,10 @@ def changed_by(model: keras.Model, kind: str, optimizers: Sequence[Any]) -> list
     variables += model.metrics_variables if kind != "predict" else []
     if _PASSES_STATE:
         return variables
+    # Keras tracks neither a recurrent layer's states nor the global seed.
+    for layer in keras_api.all_layers(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+            variables += keras.tree.flatten(layer.states)
     seeds = trainer_api.global_seeds()
     return list({id(v): v for v in (*variables, *([seeds.state] if seeds else []))}.values())
 

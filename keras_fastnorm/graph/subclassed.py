@@ -24,6 +24,7 @@ _PURE = frozenset(
         (
             *(abs, bool, enumerate, float, int, isinstance, len, max, min, range, reversed, round),
             *(list, tuple, zip, math.ceil, math.floor, math.prod, math.sqrt),
+            keras.backend.standardize_dtype,
         ),
     )
 )

@@ -82,7 +82,8 @@ class Conv(Op):
 
     def reference(self, x: Any, kernel: Any, bias: Any, *epilogue: Any) -> Sequence[Any]:
         kernel, bias = (w if w is None else read(w, dtype_of(x)) for w in (kernel, bias))
-        z = plus(self._product(x, kernel), bias)
+        z = self._product(x, kernel)
+        z = z if bias is None else ops.add(z, bias)  # which TensorFlow fuses into the product
         if epilogue[0] is None:
             y = self.activation(plus(z, epilogue[-1]))
         else:

@@ -134,13 +134,12 @@ class _Step:
                 if not overflows:
                     return result, after
                 self._ahead.read()  # while the device works, and before we wait for it
-                in_range = self._is_in_range(result)
-                if in_range and not pending.has_overflowed(after):
+                if self._is_in_range(result) and not pending.has_overflowed(after):
                     self._note_success()
                     return result, after
-                may_retry = in_range and self._kind == "train"
-                state = pending.roll_back(after, keeps_scales=may_retry)
-                if not may_retry:
+                # Even a loss that isn't finite may come from an earlier batch's gradients.
+                state = pending.roll_back(after, keeps_scales=True)
+                if self._kind != "train":
                     break
                 half.scale, half.steps_at_scale = half.scale / _FALL, 0
             return self._after_overflow(state, batches)
@@ -160,7 +159,6 @@ class _Step:
         return is_built()
 
     def _is_in_range(self, result: Any) -> bool:
-        """Whether the forward pass is seen to have been. No loss scale helps if it wasn't."""
         if self._kind == "predict":
             return transaction.is_finite(result)
         loss = result.get("loss") if isinstance(result, dict) else None

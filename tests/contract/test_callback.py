@@ -144,7 +144,7 @@ def tabular():
         layers.Embedding(1100, 4, name="embed")(layers.Reshape((1,), name="ids")(ids))
     )
     x = layers.Concatenate(name="join")([scaled, embedded])
-    x = layers.BatchNormalization(name="norm")(layers.Dense(8, name="hidden")(x))
+    x = layers.BatchNormalization(name="norm")(layers.Dense(8, name="hidden")(layers.Dense(8)(x)))
     model = keras.Model([ids, large], layers.Dense(1, name="out")(x) * 2)
     model.compile("adam", "mse")
     return model, [np.float32([[1001], [1003]] * 4), normal((8, 2), mean=1e5, deviation=1e3)]

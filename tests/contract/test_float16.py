@@ -128,7 +128,7 @@ def test_a_step_whose_gradients_overflow_is_not_lost(float16, own_scaler):
         return LossScaleOptimizer(SGD(1e-4), 16.0) if own_scaler else SGD(1e-4)
 
     x = normal((16, 3))
-    model = assert_learns_as_stock(network, x, 1e5 + x[:, :1], float16, optimizer, epochs=1)
+    model = assert_learns_as_stock(network, x, 1e5 * x[:, :1], float16, optimizer, epochs=1)
     assert int(model.optimizer.iterations.numpy()) == 1
     model = network()
     fit(model, x, 1000 + x[:, :1], float16, epochs=10)

@@ -195,7 +195,7 @@ def test_a_users_code_sees_the_users_dtypes(policy):
     model, words = WithPositions(), np.arange(128).reshape(16, 8) % 4
     targets = np.tile(np.arange(8.0, dtype="float32")[:, None], (16, 1, 1))
     losses = fit(model, words, targets, FastNormCallback(policy), epochs=2)
-    assert (model.seen, in_half(model)) == ({"float32"}, {"project", "hidden"})
+    assert (model.seen, in_half(model)) == ({"float32"}, {"hidden"})
     assert losses[-1] < 0.01
 
 
