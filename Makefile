@@ -4,12 +4,14 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # A worker holds a whole framework, and some tests start more processes.
 MAX_WORKERS ?= 4
+# The oldest Keras that we support, and the one that KerasHub needs.
+OLDER_KERAS ?= 3.12.0 3.15.1
 
 bin := $(VENV)/bin
 library_sources := pyproject.toml CMakeLists.txt $(shell find keras_fastnorm/csrc -type f)
 workers := -n auto --maxprocesses $(MAX_WORKERS)
 
-.PHONY: demo test test-slow lint bench test-cpp test-sanitizers test-cross
+.PHONY: demo test test-slow test-releases lint bench test-cpp test-sanitizers test-cross
 # The installs share one environment, and each tool already uses every core.
 .NOTPARALLEL:
 
@@ -31,6 +33,20 @@ test: $(VENV)/.installed-dev
 test-slow: export TF_MKL_ALLOC_MAX_BYTES = 68719476736
 test-slow: $(VENV)/.installed-dev
 	$(call on_each_backend,-m slow)
+
+# Every layer that we convert, against each release's own stock. Its quick slice is in `make test`
+# for the newest release, and `make test-releases SWEEP=` runs that slice on the older ones.
+SWEEP ?= -m 'slow or not slow'
+sweep := $(bin)/python -m pytest tests/contract/test_every_layer.py $(SWEEP) $(PYTEST_ARGS)
+test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%)
+	for path in $(OLDER_KERAS:%=build/keras-%) $(if $(SWEEP),.); do \
+		for backend in tensorflow jax torch; do \
+			PYTHONPATH=$$path KERAS_BACKEND=$$backend $(sweep) || exit; \
+		done; \
+	done
+
+build/keras-%: | $(bin)/python
+	$(bin)/python -m pip install --no-deps --target $@ keras==$*
 
 lint: $(VENV)/.installed-dev
 	$(bin)/ruff check .

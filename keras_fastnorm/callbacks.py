@@ -11,7 +11,7 @@ from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.graph import reading, report
 from keras_fastnorm.patching import format_1, half_precision, held_optimizers, traces, undo_log
-from keras_fastnorm.patching.convert import Depth, capture_only, convert, trusted_depth
+from keras_fastnorm.patching.convert import UNDER_NNX, Depth, capture_only, convert, trusted_depth
 from keras_fastnorm.patching.optimizer import fuse
 
 _KINDS = {
@@ -101,7 +101,9 @@ class FastNormCallback(keras.callbacks.Callback):
         if policy not in _AS_CASTS:
             _check_variables(model, policy)
             return False
-        if trusted_depth() is not Depth.GRAPHS:
+        if keras.config.is_nnx_enabled():
+            reason = UNDER_NNX
+        elif trusted_depth() is not Depth.GRAPHS:
             reason = "this Keras is not one that we know"
         else:
             reason = auto_precision.reason_against(model, policy) if automatic else ""

@@ -16,6 +16,7 @@ if os.environ.get("KERAS_BACKEND") == "jax":
 if os.environ.get("KERAS_BACKEND") == "torch" and not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+import float64
 import keras
 import pytest
 
@@ -72,7 +73,8 @@ def clean_process(monkeypatch):
     monkeypatch.setattr(cudnn, "_at_first_use", {})
     monkeypatch.setattr(hardware, "cpu_flags", set)  # so that "auto" is float32 on every CPU
     keras.utils.set_random_seed(0)
-    yield
+    with float64.changes:
+        yield
     keras.config.set_dtype_policy("float32")
 
 

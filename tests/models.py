@@ -1,5 +1,8 @@
 """Small stock models of every kind that `convert` takes. Each maps (n, 8, 8, 3) images."""
 
+import contextlib
+
+import float64
 import keras
 from keras import layers, ops
 from support import randomize
@@ -108,7 +111,7 @@ KINDS = {
 
 
 def every_kernel(shape=(4, 4, 2)):
-    """One of each function that has a native gradient, reading through each kind of recipe."""
+    """One of each function that has a native gradient, reading through each kind of prologue."""
     inputs = keras.Input(shape)
     x = layers.Activation("silu")(Norm()(inputs))
     x = layers.Multiply()([x, layers.GlobalAveragePooling2D()(x)])
@@ -159,11 +162,9 @@ def _gradients(function, weights):
 
 def twins(make, exact=False):
     """Two models with the same weights; with `exact`, the second is in float64."""
-    first, policy = randomize(make()), keras.config.dtype_policy()
-    if exact and keras.backend.backend() == "tensorflow":  # elsewhere Keras convolves in float32
-        keras.config.set_dtype_policy("float64")
-    second = make()
-    keras.config.set_dtype_policy(policy)
+    first = randomize(make())
+    with float64.reference() if exact else contextlib.nullcontext():
+        second = make()
     second.set_weights(first.get_weights())
     return first, second
 

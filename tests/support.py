@@ -6,6 +6,7 @@ import sys
 import textwrap
 from typing import Any, NamedTuple
 
+import float64
 import keras
 import numpy as np
 from keras import layers, ops
@@ -120,7 +121,8 @@ def _with_jax(layer, loss_of, inputs, traced):
         return loss, (outputs, [scope.get_current_value(v) for v in state])
 
     run, values = jax.grad(pure, (0, 1), has_aux=True), [w.value for w in weights]
-    (dxs, dws), (outputs, new_state) = (jax.jit(run) if traced else run)(inputs, values)
+    with float64.gradients_of(layer):
+        (dxs, dws), (outputs, new_state) = (jax.jit(run) if traced else run)(inputs, values)
     for variable, value in zip(state, new_state, strict=True):
         variable.assign(value)
     return outputs, dxs, dws

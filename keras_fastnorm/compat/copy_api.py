@@ -83,7 +83,7 @@ def _blank(old: keras.Layer, copy_part: Callable[[Any], Any]) -> keras.Layer:
         keras.Sequential.__init__(new, layers, name=old.name)
     elif isinstance(old, functional.Functional):
         inputs = graph_api.copy_inputs(old)
-        outputs = graph_api.replay(old, inputs, copy_part)
+        outputs = graph_api.call_again(old, inputs, copy_part)
         functional.Functional.__init__(new, inputs, outputs, name=old.name)
     else:
         (keras.Model if isinstance(old, keras.Model) else keras.Layer).__init__(new, name=old.name)

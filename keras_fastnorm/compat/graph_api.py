@@ -81,9 +81,13 @@ def nodes_of(graph: keras.Function) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
-def copied_operations(graph: keras.Function) -> dict[int, Any] | None:
-    """Under NNX, the copies that a copy of a graph runs, by the ids of its nodes' operations."""
-    return vars(graph).get("_nnx_op_mapping")
+def only_argument(node: Any) -> int | list[int] | None:
+    """The id of the tensor, or the ids in the flat list, that is all that a call was given."""
+    args, kwargs = node.arguments.args, node.arguments.kwargs
+    given = args[0] if len(args) == 1 and not kwargs else None
+    if type(given) is list and all(isinstance(x, keras.KerasTensor) for x in given):
+        return list(map(id, given))
+    return id(given) if isinstance(given, keras.KerasTensor) else None
 
 
 def stand_in(tensor: keras.KerasTensor) -> keras.KerasTensor:
@@ -150,9 +154,8 @@ def needs_only_its_call(layer: Any, arguments: Any, tensor: Any, types: list[Any
     if any([name.endswith("mask") and x is not None for name, x in kwargs.items()]):
         return False
     if graph is not None:
-        return (
-            len(args) == 1 and kwargs.keys() <= {"training", "mask"} and _fit(graph, *args, types)
-        )
+        is_plain = len(args) == 1 and kwargs.keys() <= {"training", "mask"}
+        return is_plain and _fit(graph, args[0], types)
     if args[0] is tensor:
         return keras_api.accepts(layer, *types[0])
     # With a list, a `call` that takes masks would get a list of Nones.
@@ -195,7 +198,7 @@ def copy_inputs(graph: keras.Function) -> Any:
     return keras.tree.map_structure(copy, input_structure(graph))
 
 
-def replay(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) -> Any:
+def call_again(graph: keras.Function, inputs: Any, replace: Callable[[Any], Any]) -> Any:
     """Calls `replace(operation)` for each of a graph's calls, and returns the outputs."""
     return graph._run_through_graph(inputs, operation_fn=replace)
 

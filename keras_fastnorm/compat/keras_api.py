@@ -8,7 +8,13 @@ from typing import Any, TypeVar
 import keras
 from keras.src import backend
 from keras.src.backend import common
-from keras.src.backend.common import global_state, masking, stateless_scope, symbolic_scope
+from keras.src.backend.common import (
+    backend_utils,
+    global_state,
+    masking,
+    stateless_scope,
+    symbolic_scope,
+)
 from keras.src.layers.layer import CallContext
 from packaging.version import Version
 
@@ -25,6 +31,12 @@ NAME_SCOPE = "_open_name_scope"
 
 # Before 3.16 a graph gives its own `training` to each layer, and a default of a `call`'s spreads.
 PASSES_TRAINING = Version(keras.__version__).release < (3, 16)
+# On PyTorch, older releases differ from the other backends where "same" pads unevenly.
+_IS_TORCH = keras.backend.backend() == "torch"
+AVERAGES_PADDING = _IS_TORCH and Version(keras.__version__).release < (3, 16)
+SHIFTS_TRANSPOSED = _IS_TORCH and not hasattr(
+    backend_utils, "compute_conv_transpose_output_crops_for_torch"
+)
 _Autocast = common.AutocastScope
 _CALL = "current_call_ctx"
 _READS = keras.backend.backend() == "tensorflow"
@@ -182,6 +194,12 @@ def values_of(items: Sequence[Any]) -> list[Any]:
             return [x.value if isinstance(x, keras.Variable) else x for x in items]
     cls = keras.Variable
     return [x._value if type(x) is cls or isinstance(x, cls) else x for x in items]
+
+
+def stored_dtype(weight: Any) -> str:
+    """Whatever the autocast scope."""
+    is_variable = isinstance(weight, keras.Variable)
+    return str(keras.backend.standardize_dtype(weight._dtype if is_variable else weight.dtype))
 
 
 def tensors_of(items: Sequence[Any]) -> list[Any]:

@@ -108,7 +108,8 @@ def state_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
 
 
 def indices_of(optimizer: keras.Optimizer, variables: Sequence[Any]) -> list[int]:
-    return [optimizer._trainable_variables_indices[optimizer._var_key(v)] for v in variables]
+    key = id if keras.backend.backend() == "torch" else optimizer._var_key
+    return [optimizer._trainable_variables_indices[k] for k in map(key, variables)]
 
 
 def built_variables(optimizer: keras.Optimizer) -> list[Any]:

@@ -110,21 +110,24 @@ def wrapped_step(step: Any, around: Callable[[Any], Any], scale: Any) -> Callabl
     return wrapped if inner is step else step._clone(wrapped)
 
 
-def make_function(model: keras.Model, make: Callable[[], object], has_scale: bool) -> None:
-    """On JAX the scale travels as one more of the metrics' variables."""
-    if not has_scale or not _PASSES_STATE:
-        make()
-        return
+def maker(model: keras.Model, make: Callable[[], object]) -> Callable[[bool], object]:
+    """Puts off `make`. Call the result with whether the step has a loss scale.
 
-    def shardings() -> Any:
-        *others, metrics = getattr(type(model), _SHARDINGS)(model)
-        return *others, [*metrics, None]
+    On JAX the scale travels as one more of the metrics' variables. Their shardings are read now,
+    since the variables are empty while `fit` runs.
+    """
+    if not _PASSES_STATE or keras.distribution.distribution() is None:
+        return lambda has_scale: make()
+    *others, metrics = getattr(model, _SHARDINGS)()
 
-    vars(model)[_SHARDINGS] = shardings
-    try:
-        make()
-    finally:
-        del vars(model)[_SHARDINGS]
+    def made(has_scale: bool) -> None:
+        vars(model)[_SHARDINGS] = lambda: (*others, [*metrics, *[None] * has_scale])
+        try:
+            make()
+        finally:
+            del vars(model)[_SHARDINGS]
+
+    return made
 
 
 def run_step(function: Any, state: State, batches: Any, scale: Any) -> tuple[Any, State]:

@@ -6,7 +6,12 @@ import keras
 
 # Lists a layer's layers: (include_self, recursive).
 FLATTEN = "_flatten_layers"
-REGULARIZATION = "_get_regularization_losses"
+CLEAR_LOSSES = "_clear_losses"
+# These methods of a model list its weights, its metrics or its losses.
+LISTING = (
+    *("train_step", "_get_regularization_losses", "compute_loss"),
+    *("reset_metrics", "_flatten_metrics_in_order"),
+)
 
 
 def flatten(layer: keras.Layer, include_self: bool = True, recursive: bool = True) -> list[Any]:
@@ -22,6 +27,24 @@ def flatten(layer: keras.Layer, include_self: bool = True, recursive: bool = Tru
 
     visit(layer._layers)
     return [layer, *found.values()] if include_self else list(found.values())
+
+
+def with_metrics(layers: list[Any]) -> list[Any]:
+    """Without those that are sure to have none."""
+    stock = keras.Layer.metrics
+    return [x for x in layers if x._metrics or x._layers or type(x).metrics is not stock]
+
+
+def with_losses(layers: list[Any]) -> list[Any]:
+    """Without those that are sure to have added none."""
+    stock = keras.Layer._get_own_losses
+    return [x for x in layers if x._losses or x._loss_ids or type(x)._get_own_losses is not stock]
+
+
+def clear_losses(layer: keras.Layer) -> None:
+    stock, layers = keras.Layer._clear_losses, flatten(layer)
+    if with_losses(layers) or [x for x in layers if type(x)._clear_losses is not stock]:
+        stock(layer)
 
 
 def trainable_weights(layer: keras.Layer) -> list[keras.Variable]:

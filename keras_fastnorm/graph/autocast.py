@@ -45,6 +45,6 @@ def scope(autocast: Autocast | None) -> Iterator[None]:
 
 
 def current() -> Autocast | None:
-    """None in a function of a user's that is traced by itself, since its trace outlives the step."""
+    """None in a user's function that is traced by itself, since its trace outlives the step."""
     found: Autocast | None = getattr(_local, "autocast", None)
     return found if found is not None and found.trace is BACKEND.trace() else None

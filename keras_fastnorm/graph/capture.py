@@ -57,7 +57,7 @@ class Capture(Recorder):
             found = self._watched
         elif not isinstance(callee, keras.Layer):
             found = self._call_function(callee, args, kwargs)
-        elif reading.is_readable(type(callee)):
+        elif type(callee) in reading.READERS or reading.passes_through(type(callee)):
             found = self._call_layer(callee, args, kwargs)
         else:
             found = self._enter(callee, args, kwargs)
@@ -206,7 +206,8 @@ class Capture(Recorder):
     ) -> tuple[Any] | str:
         """`is_called` tells that this is inside the layer's `__call__`, which casts and masks."""
         layer, is_list = guard.layer, first.__class__ in (list, tuple)
-        form, given = ("list" if is_list else "one",), [*first] if is_list else [first]
+        form: tuple[str, ...] = ("list" if is_list else "one",)
+        given = [*first] if is_list else [first]
         for name in kwargs:
             if name != "training" and kwargs[name] is not None:
                 form, given = (*form, name), [*given, kwargs[name]]
@@ -218,7 +219,7 @@ class Capture(Recorder):
         if not operands:
             return "its input is not a dense tensor" if is_called else "is given a masked tensor"
         key = form, tuple([x.type for x in operands]), training, is_called
-        found = guard.memo[key] if key in guard.memo else _read(guard, key)
+        found: Any = guard.memo[key] if key in guard.memo else _read(guard, key)
         return found if type(found) is str else (self.record(layer, found, operands),)
 
     def _guard(self, layer: keras.Layer) -> Any:
@@ -235,10 +236,16 @@ class Capture(Recorder):
         values = {id(tensor): x for tensor, x in zip(graph.inputs, inputs, strict=True)}
         if self.frames is not None:
             self.frames.append(values)
-        copies = graph_api.copied_operations(graph)
-        for node, keys, expired in _schedule(graph):
-            callee = copies.get(id(node.operation), node.operation) if copies else node.operation
-            args, kwargs = node.arguments.fill_in(values)
+        args: tuple[Any, ...]
+        kwargs: dict[str, Any]
+        for node, only, keys, expired in _schedule(graph):
+            callee = node.operation
+            if type(only) is int:
+                args, kwargs = (values[only],), {}
+            elif only:  # Keras takes a hundred calls to fill in a list
+                args, kwargs = ([values[key] for key in only],), {}
+            else:
+                args, kwargs = node.arguments.fill_in(values)
             for key in expired:
                 del values[key]
             if passed:
@@ -251,7 +258,7 @@ class Capture(Recorder):
             for key, y in zip(keys, outputs, strict=False):
                 if key is not None:
                     values[key] = y
-            args = kwargs = outputs = y = None
+            args, kwargs, outputs, y = (), {}, [], None  # or they would count as still needed
         if self.frames is not None:
             self.frames.pop()
         return [values[id(tensor)] for tensor in graph.outputs]
@@ -288,8 +295,8 @@ def _with_slots(arguments: Any, operands: list[Any]) -> Any:
 
 
 @BACKEND.constant
-def _schedule(graph: keras.Function) -> list[tuple[Any, list[int | None], list[int]]]:
-    """Each node, the keys of those outputs that are used, and the keys that it is last to use."""
+def _schedule(graph: keras.Function) -> list[tuple[Any, Any, list[int | None], list[int]]]:
+    """Each node, with keys: of its only argument, of used outputs, of last-used inputs."""
     memory = undo_log.memory(graph)
     if "schedule" not in memory:
         needed, schedule = set(map(id, graph.outputs)), []
@@ -297,6 +304,6 @@ def _schedule(graph: keras.Function) -> list[tuple[Any, list[int | None], list[i
             keys = [id(y) if id(y) in needed else None for y in node.outputs]
             expired = set(map(id, node.input_tensors)) - needed
             needed |= expired
-            schedule.append((node, keys, list(expired)))
+            schedule.append((node, graph_api.only_argument(node), keys, list(expired)))
         memory["schedule"] = schedule[::-1]
-    return memory["schedule"]  # type: ignore[no-any-return]
+    return memory["schedule"]

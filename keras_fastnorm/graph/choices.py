@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.graph.program import Program
+from keras_fastnorm.graph.program import Program, Step
 from keras_fastnorm.graph.recorder import Run
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.passes.fold import FOLDED
@@ -53,7 +53,8 @@ def last_of(layers: list[Any]) -> dict[int, Choice]:
 def of_run(run: Run) -> list[Choice]:
     """One for each of its calls."""
     program, callees = run.program, run.callees
-    steps, labels = collections.defaultdict(list), collections.defaultdict(list)
+    steps: dict[int, list[Step]] = collections.defaultdict(list)
+    labels: dict[int, list[str]] = collections.defaultdict(list)
     hosts, stops = {}, {}
     for step in program.steps:
         steps[step.node.call].append(step)
@@ -83,5 +84,5 @@ def of_run(run: Run) -> list[Choice]:
     return list(map(choice, range(len(callees))))
 
 
-def _is_norm(step: Any) -> bool:
+def _is_norm(step: Step) -> bool:
     return step.node.op.name in _NORMS

@@ -59,11 +59,11 @@ def compile_calls(key: Key) -> Program:
     recorded, stock_calls = _build(key)
     graph = precision.casts(recorded, key.precision) if key.precision else recorded
     raw = precision.raw_values(recorded, key.precision.raw) if key.precision else ()
-    found = {"raw": frozenset(raw), "has_casts": len(graph.nodes) > len(recorded.nodes)}
+    has_casts = len(graph.nodes) > len(recorded.nodes)
     graph, reasons = _with_stock_calls(
         passes.optimize(graph, target), recorded, stock_calls, target
     )
-    return program.bind(graph, target, reasons)._replace(**found)
+    return program.bind(graph, target, reasons)._replace(raw=frozenset(raw), has_casts=has_casts)
 
 
 def _build(key: Key) -> tuple[Graph, list[Node]]:
@@ -100,7 +100,7 @@ def _build(key: Key) -> tuple[Graph, list[Node]]:
 def _with_stock_calls(
     graph: Graph, recorded: Graph, stock_calls: list[Node], target: Target
 ) -> tuple[Graph, dict[int, Route]]:
-    """A call runs Keras' own code if no pass has changed its nodes and none of them has a kernel."""
+    """A call runs Keras' own code if no pass has changed its nodes and none has a kernel."""
     before, after = _by_call(recorded), _by_call(graph)
     reasons = {}
     for call, nodes in after.items():

@@ -48,7 +48,8 @@ def bind(graph: Graph, target: Target, reasons: dict[int, Route]) -> Program:
         inputs = tuple(-1 if x is None else x.id for x in node.inputs)
         outputs = tuple(y.id for y in node.outputs)
         route = reasons.get(node.call, route).noting(getattr(node.op, "reason", ""))
-        steps.append(Step(node, kernel and kernel.forward, route, inputs, outputs, tuple(done)))
+        forward = kernel.forward if kernel else None
+        steps.append(Step(node, forward, route, inputs, outputs, tuple(done)))
     weights = tuple(x.id for x in graph.inputs if x.is_weight)
     return Program(
         graph, tuple(steps), weights, 1 + max(*last_use, *(y.id for y in graph.outputs), 0)
@@ -73,7 +74,7 @@ def run(program: Program, values: list[Any], callees: Sequence[Any]) -> None:
             values[key] = y
         for key in expired:
             values[key] = None
-        tensors = results = y = None
+        tensors, results, y = [], (), None  # or they would outlive their last use
 
 
 def _run_node(node: Node, forward: Any, tensors: list[Any]) -> Sequence[Any]:

@@ -61,9 +61,10 @@ _MOVING_OPS = (
     "Transpose",
 )
 _OTHER_OPS = ("Einsum", "Matmul", "Max", "Mean", "Sum")
-_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg)
-_OPERATORS += (operator.getitem,)
+_OPERATORS = operator.attrgetter("add", "sub", "mul", "truediv", "neg", "getitem")(operator)
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+_accepts = BACKEND.constant(keras_api.accepts)
 
 Types = tuple[tuple[Shape, str], ...]  # each operand's shape and dtype
 
@@ -101,9 +102,10 @@ def has_kernel(layer: keras.Layer) -> bool:
     return type(layer) in READERS and isinstance(layer, tuple(WITH_KERNELS))
 
 
-def is_readable(cls: type) -> bool:
+def passes_through(cls: type) -> bool:
+    """Whether a layer with no reader can still be a node, which runs its own `call`."""
     elementwise = cls.__name__ in _ELEMENTWISE_LAYERS and cls.__module__.startswith("keras.")
-    return cls in READERS or elementwise or graph_api.only_moves_data(cls)
+    return elementwise or graph_api.only_moves_data(cls)
 
 
 def read_layer(
@@ -118,7 +120,7 @@ def read_layer(
     inputs, named_inputs = builder.operands[:count], builder.operands[count:]
     if (form[0] == "list") != graph_api.merges(cls):
         return "it is given other inputs than it takes"
-    if not keras_api.accepts(layer, known(types[0][0]), types[0][1]):
+    if not _accepts(layer, known(types[0][0]), types[0][1]):
         return "its input doesn't fit"
     found: Value | str = ""
     is_norm = isinstance(layer, layers.BatchNormalization)
@@ -209,9 +211,9 @@ def _layer_shape(layer: keras.Layer, first: str, types: Types) -> Shape | None:
     except Exception:  # the real call will tell the user
         return None
     cls = type(layer)
-    if cls.__name__ in (*_ELEMENTWISE_LAYERS, "Multiply") or cls in EPILOGUES:
-        if len(set(map(len, shapes))) == 1:
-            return tensors.broadcast(*shapes)
+    is_elementwise = cls.__name__ in (*_ELEMENTWISE_LAYERS, "Multiply") or cls in EPILOGUES
+    if is_elementwise and len(set(map(len, shapes))) == 1:
+        return tensors.broadcast(*shapes)
     # These layers treat each sample by itself.
     alike = all(shape[:1] == shapes[0][:1] for shape in shapes) and cls is not layers.Concatenate
     result = tuple(UNKNOWN if n is None else int(n) for n in found)

@@ -64,6 +64,7 @@ class Recorder:
     def __init__(self, owner: Any, is_outermost: bool, dry: Context | None = None) -> None:
         self.owner, self.is_outermost, self.dry = owner, is_outermost, dry
         self.autocast = autocast.current()
+        self._is_training = keras_api.called_for_training()  # an inner call may change it
         self.frames: list[dict[int, Any]] | None = [] if BACKEND.reads_python() else None
         self.runs: list[Run] = []  # when it is dry
         self._reset()
@@ -209,7 +210,7 @@ class Recorder:
     def _context(self, inputs: list[Any]) -> tuple[Context, tuple[bool, ...]]:
         if self.dry:
             return self.dry, tuple([getattr(x, "trainable", False) for x in inputs])
-        context = BACKEND.context(inputs, keras_api.called_for_training())
+        context = BACKEND.context(inputs, self._is_training)
         return context, BACKEND.learning(inputs)
 
     def _precision(self, is_last: bool) -> Precision | None:

@@ -1,6 +1,5 @@
 """`report`: what runs fused, on which route, and why the rest doesn't."""
 
-import itertools
 import linecache
 
 import keras
@@ -11,7 +10,7 @@ from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.graph import choices, dry_run, guards, reading, subclassed
 from keras_fastnorm.graph.choices import Choice
 from keras_fastnorm.graph.recorder import NO_KERNELS
-from keras_fastnorm.graph.summary import Finding, Report
+from keras_fastnorm.graph.summary import CAPTURED, Finding, Report
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.ops.windows import SMALL_MAP
 from keras_fastnorm.patching import half_precision, held_optimizers, traces, undo_log
@@ -53,9 +52,11 @@ def findings_of(model: keras.Layer) -> list[Finding]:
         if any(id(x) not in found and id(x) not in left for x in inner):
             found = dry_run.choices_under(layer, context) | found
     findings = []
-    for layer in itertools.filterfalse(_computes_nothing, layers):
+    for layer in (x for x in layers if not isinstance(x, keras.Model | keras.layers.InputLayer)):
         if id(layer) in left:
             choice = Choice(Route("stock", left[id(layer)]))
+        elif _only_holds_layers(layer):
+            choice = Choice(Route("stock", CAPTURED))
         else:
             reason = "" if layer.built else "it has not been built"
             choice = found.get(id(layer), Choice(Route("stock", reason)))
@@ -66,11 +67,9 @@ def findings_of(model: keras.Layer) -> list[Finding]:
     return findings
 
 
-def _computes_nothing(layer: keras.Layer) -> bool:
-    """Models, and the captured layers of a user's that hold only other layers."""
-    is_captured = undo_log.is_changed(layer, "call") and bool(keras_api.children(layer))
-    only_holds = is_captured and not reading.has_kernel(layer) and not keras_api.has_weights(layer)
-    return only_holds or isinstance(layer, keras.Model | keras.layers.InputLayer)
+def _only_holds_layers(layer: keras.Layer) -> bool:
+    is_captured = undo_log.is_changed(layer, "call") and not reading.has_kernel(layer)
+    return is_captured and not keras_api.has_weights(layer)
 
 
 def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:

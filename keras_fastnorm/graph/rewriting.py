@@ -84,7 +84,7 @@ def _definition(code: types.CodeType, filename: str) -> tuple[ast.FunctionDef, s
     module = _parsed("".join(linecache.getlines(filename)))
     for statement in module.body if module else ():
         for definition, class_name in _functions(statement, ""):
-            first = min(each.lineno for each in (definition, *definition.decorator_list))
+            first = min([definition.lineno, *(each.lineno for each in definition.decorator_list)])
             if (definition.name, first) != (code.co_name, code.co_firstlineno):
                 continue
             # A notebook compiles each statement by itself, which can give other instructions.
@@ -158,12 +158,10 @@ class _Rewriter(ast.NodeTransformer):
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             return self._assignment(node)
         elif isinstance(node, ast.AugAssign) and self._is_local(node.target):
-            if type(node.op) not in _OPERATORS:
+            if type(node.op) not in _OPERATORS or not isinstance(node.target, ast.Name):
                 return self._as_it_is(node)
-            name, old = (
-                ast.Constant(_OPERATORS[type(node.op)]),
-                ast.Name(node.target.id, ast.Load()),
-            )
+            name = ast.Constant(_OPERATORS[type(node.op)])
+            old = ast.Name(node.target.id, ast.Load())
             value = _runtime("update", node, name, old, self.lazy(node.value))
             return [ast.copy_location(ast.Assign([node.target], value), node)]
         elif isinstance(node, ast.If | ast.While):
@@ -223,10 +221,8 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
             return _runtime("operate", node, ast.Constant("neg"), self.lazy(node.operand))
         if isinstance(node, ast.Subscript):
-            index = _runtime("index", node)
-            index = ast.copy_location(
-                ast.Subscript(index, self.visit(node.slice), ast.Load()), node
-            )
+            index = ast.Subscript(_runtime("index", node), self.visit(node.slice), ast.Load())
+            ast.copy_location(index, node)
             return _runtime("operate", node, ast.Constant("getitem"), self.lazy(node.value), index)
         if isinstance(node, ast.List | ast.Tuple):
             node.elts = list(map(self.lazy, node.elts))
@@ -234,7 +230,8 @@ class _Rewriter(ast.NodeTransformer):
             node.test = self.visit(node.test)
             node.body, node.orelse = self.lazy(node.body), self.lazy(node.orelse)
         elif isinstance(node, ast.ListComp) and all(self._is_plain(g) for g in node.generators):
-            node.generators = list(map(self.generic_visit, node.generators))
+            for generator in node.generators:
+                self.generic_visit(generator)
             node.elt = self.lazy(node.elt)
         else:
             return self._real_only(node)

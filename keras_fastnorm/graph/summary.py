@@ -9,6 +9,7 @@ import keras
 
 from keras_fastnorm.graph.choices import Choice
 
+CAPTURED = "its `call` is captured, and the layers in it have their own rows"
 _WIDTH = 100
 _MOST_REASONS = 7
 
@@ -105,6 +106,7 @@ def _counted(names: Iterable[str], form: str = "{0} {1}") -> str:
 
 
 def _summarize(findings: Sequence[Finding]) -> list[str]:
+    findings = [finding for finding in findings if finding.reason() != CAPTURED]
     ours, left = ([f for f in findings if f.is_left == wanted] for wanted in (False, True))
     lines = [f"keras_fastnorm runs {len(ours)} of {len(findings)} layers."]
     groups = collections.defaultdict(list)

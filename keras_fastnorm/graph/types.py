@@ -48,7 +48,7 @@ class Note(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """Its nodes are in an order in which they can run. Its inputs are the values that none makes."""
+    """Its nodes can run in their order. Its inputs are the values that no node makes."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]

@@ -37,7 +37,9 @@ def table(
         wanted = not isinstance(node.op, Activate) or node.op.after_convolution
         return wanted and context.device == "cpu"
 
-    row = functools.partial(Kernel, "native", applies=applies, unsupported=unsupported, **options)
+    def row(forward: Apply) -> Kernel:
+        return Kernel("native", forward, applies, unsupported, **options)
+
     rows: dict[type, tuple[Kernel, ...]] = dict.fromkeys(
         (Activate, Conv, Gate, Mean, Pool, SampleNorm), (row(apply),)
     )
@@ -83,8 +85,19 @@ def slower_product(node: Node, isa: str, rival: str) -> str:
         rows = math.prod(size for size in x.shape[:-1] if isinstance(size, int))
         return "the framework's product is faster for so few rows" if rows < 96 else ""
     *size, channels, filters = kernel.shape
-    if op.layout == "transposed":
-        return ""
-    # We copy each input once for every tap, and that takes enough arithmetic to pay for it.
-    slower = rival and filters // (x.shape[-1] // channels) < 16 and math.prod(size) > 1
-    return f"{rival}'s kernels are faster for this shape" if slower else ""
+    is_transposed = op.layout == "transposed"
+    if is_transposed:  # a vector runs over the filters, and in the backward pass over the channels
+        slower = min(channels, filters) < 8
+    else:  # we copy each input once for every tap, and that takes enough arithmetic to pay for it
+        slower = filters // (x.shape[-1] // channels) < 16 and math.prod(size) > 1
+    if is_transposed or x.learns:
+        slower |= _taps_for_each_used(node) > 4
+    return f"{rival}'s kernels are faster for this shape" if rival and slower else ""
+
+
+def _taps_for_each_used(node: Node) -> float:
+    """In a transposed convolution or an input gradient, we also read the taps beyond the map."""
+    op, shapes = node.op, [value.shape[1:-1] for value in (node.inputs[0], node.outputs[0])]
+    small, large = shapes if op.layout == "transposed" else shapes[::-1]
+    sizes = zip(op.axes, small, large, strict=True)
+    return math.prod(m / (n * axis.stride) for axis, n, m in sizes if isinstance(m, int))

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ _FILE = "libfastnorm.so"
 _ERRORS = {1: ValueError, 2: MemoryError}
 _INTEGERS, _FLOATS, _STRING = range(3)
 
-Buffer = tuple[int, tuple[int, ...], int]  # its address, its shape, and its dtype's number
+# Some tensors' addresses, their shapes, and their dtypes' numbers.
+Buffers = tuple[Iterable[int], Sequence[tuple[int, ...]], Iterable[int]]
 Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...]
 Attributes = tuple[tuple[str, Value], ...]
 
@@ -89,7 +90,8 @@ def _attribute_array(attributes: Attributes) -> Any:
             number = ctypes.c_int64 if kind == _INTEGERS else ctypes.c_double
             data = (number * len(values))(*values)
         # A cast, unlike an address, keeps the data alive.
-        array[index] = name.encode(), kind, len(values), ctypes.cast(data, ctypes.c_void_p)
+        pointer = ctypes.cast(data, ctypes.c_void_p)
+        array[index] = _Attribute(name.encode(), kind, len(values), pointer)
     return array
 
 
@@ -131,18 +133,16 @@ class Library:
     def call(
         self,
         name: str,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
+        inputs: Buffers,
+        outputs: Buffers,
         attributes: Attributes,
         absent: int = 0,
     ) -> None:
         """Runs a kernel. Bit i of `absent` is set if its input i is left out of `inputs`."""
         lists: list[Any] = []
-        for buffers in (inputs, outputs):
-            tensors: list[Any] = []
-            for data, shape, dtype in buffers:
-                tensors += ((data, _sizes(shape), len(shape), dtype),)
-            count = len(tensors)
+        for addresses, shapes, dtypes in (inputs, outputs):
+            count, sizes = len(shapes), map(_sizes, shapes)
+            tensors: Any = zip(addresses, sizes, map(len, shapes), dtypes, strict=True)
             lists += (_Tensor * count)(*tensors), count
         array, error = _attribute_array(attributes), _Error()
         launch = _Launch(name.encode(), *lists, array, len(attributes), absent)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph.types import OBJECT, Node, Value
 from keras_fastnorm.ops.base import Op
-from keras_fastnorm.ops.tensors import dtype_of
 
 # (builder, layer or Keras operation, *operands) gives the output, or why it can't be read.
 Reader = Callable[..., Value | str]
@@ -26,7 +26,7 @@ class Builder:
         self.nodes: list[Node] = []
 
     def weight(self, variable: Any) -> Value:
-        return self._new(variable, tuple(variable.shape), dtype_of(variable), True)
+        return self._new(variable, tuple(variable.shape), keras_api.stored_dtype(variable), True)
 
     def constant(self, held: object) -> Value:
         return self._new(held, (), OBJECT)

@@ -20,12 +20,12 @@ class Call(Op):
     unfused: str = ""  # why an add or an activation can't be an epilogue; reads on from its name
 
     @property
-    def follows_dtype(self) -> bool:  # type: ignore[override]
+    def follows_dtype(self) -> bool:
         return self.moves_data
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
         return self.results
 
-    def reference(self, function: Any, *operands: Any) -> Sequence[Any]:  # type: ignore[override]
+    def reference(self, function: Any, *operands: Any) -> Sequence[Any]:
         result = function(*operands)
         return result if result.__class__ in (list, tuple) else [result]

@@ -8,6 +8,7 @@ from typing import Any
 
 from keras import layers, ops
 
+from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph.types import Value
 from keras_fastnorm.ops import activate, activations, moments, windows
 from keras_fastnorm.ops.activate import Activate
@@ -212,6 +213,10 @@ def _read_transposed(builder: Builder, layer: Any, x: Value) -> Value | str:
     # Otherwise it is no convolution's transpose, and the backends differ.
     if any([axis.outputs(n, same) != 1 for axis, n in zip(axes, growth, strict=True)]):
         return UNUSUAL
+    if keras_api.SHIFTS_TRANSPOSED and same:
+        pairs = zip(axes, growth, strict=True)
+        if any([axis.span < n or (axis.span - n) % 2 for axis, n in pairs]):
+            return windows.UNEVEN
     op = Conv(layout="transposed", axes=axes, same=same, growth=growth)
     return _finish(builder, layer, op, x, kernel)
 

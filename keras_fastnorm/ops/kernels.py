@@ -71,7 +71,7 @@ def forced() -> str:
     return value
 
 
-def joined(*tables: Mapping[type, Sequence[Kernel]]) -> dict[type, tuple[Kernel, ...]]:
+def joined(*tables: Mapping[Any, Sequence[Kernel]]) -> dict[type, tuple[Kernel, ...]]:
     """For each op, the kernels of one table after those of the other."""
     ops = dict.fromkeys(op for table in tables for op in table)
     return {op: tuple(kernel for table in tables for kernel in table.get(op, ())) for op in ops}

@@ -1,4 +1,4 @@
-"""An op's launches with its prologue in place, and any launch in plain ops. Backends share these."""
+"""An op's launches with its prologue in place, and any launch in plain ops."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -56,7 +56,5 @@ def _read_op(builder: Builder, op: Any, x: Value) -> Value | str:
     return _node(builder, x, bool(op.keepdims))
 
 
-READERS: dict[type, Reader] = {
-    **dict.fromkeys(windows.of_each_rank("GlobalAveragePooling{}D"), _read_layer),
-    graph_api.operation("Mean"): _read_op,
-}
+READERS: dict[type, Reader] = {graph_api.operation("Mean"): _read_op}
+READERS |= dict.fromkeys(windows.of_each_rank("GlobalAveragePooling{}D"), _read_layer)

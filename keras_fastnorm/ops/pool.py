@@ -8,6 +8,7 @@ from typing import Any
 
 from keras import ops
 
+from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph.types import Value
 from keras_fastnorm.ops import windows
 from keras_fastnorm.ops.base import Attributes, Launch, Op, Output, Pullback, Run, Upstream, plus
@@ -91,6 +92,10 @@ def _read(builder: Builder, layer: Any, x: Value) -> Value | str:
         return "its channels are unknown while tracing"
     if not windows.has_outputs(axes, x.shape, same):
         return "its window is larger than its input"
+    if keras_api.AVERAGES_PADDING and same and layer.pool_mode == "average":
+        for axis, size in zip(axes, x.shape[1:-1], strict=True):
+            if isinstance(size, str) or len(set(axis.padding(size, axis.outputs(size, True)))) > 1:
+                return windows.UNEVEN
     return builder.add(Pool(axes=axes, same=same, is_max=layer.pool_mode == "max"), x)[0]
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 
 UNUSUAL = "it has unusual settings"
+UNEVEN = "this release of Keras has its own way to pad unevenly"
 SMALL_MAP = "a map smaller than its kernel"
 _ATTRIBUTES = ("sizes", "strides", "dilations", "before", "after")
 

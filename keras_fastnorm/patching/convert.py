@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import keras
 
+from keras_fastnorm import notices
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.graph import entry_points, reading, subclassed
 from keras_fastnorm.graph.recorder import NO_KERNELS
@@ -13,6 +14,9 @@ from keras_fastnorm.ops.kernels import forced
 from keras_fastnorm.patching import held_optimizers, probe, shortcuts, traces, trust, undo_log
 
 M = TypeVar("M", bound=keras.Layer)
+
+# A patch is bound to its layer, so in a copy it would read the original's variables.
+UNDER_NNX = "NNX runs copies of the layers, which our changes can't follow"
 
 
 class Depth(enum.IntEnum):
@@ -72,6 +76,10 @@ def check_model(model: object) -> None:
 
 
 def trusted_depth() -> Depth:
+    if keras.config.is_nnx_enabled():
+        notices.warn_once(f"keras_fastnorm leaves the layers as stock, since {UNDER_NNX}.")
+        return Depth.NOTHING
+
     def agrees(depth: Depth) -> bool:
         def run(ours: bool) -> list[object]:
             return probe.run(lambda model: ours and _convert_all(model, depth))
@@ -86,7 +94,9 @@ def trusted_depth() -> Depth:
 
 
 def unseen_reason(layer: keras.Layer, cls: type, depth: Depth) -> str:
-    """Why a newer Keras' own code must run a layer of its class `cls`."""
+    """Why this Keras' own code must run a layer of its class `cls`."""
+    if keras.config.is_nnx_enabled():
+        return UNDER_NNX
     if depth is Depth.NOTHING:
         return trust.difference("its layers' results")
     option = keras_api.unknown_option(layer, cls) if trust.is_unseen() else ""
@@ -119,7 +129,7 @@ def _containers_methods(layer: keras.Layer, kernels: bool) -> list[Any]:
     elif not layer.built and not type(layer).__module__.startswith("keras."):
         undo_log.when_built(layer, "convert", again)  # `build` makes layers
     graph = graph_api.inner_graph(layer)
-    methods = [] if graph is None else [(graph, graph_api.RUN, entry_points.run_graph)]
+    methods: list[Any] = [] if graph is None else [(graph, graph_api.RUN, entry_points.run_graph)]
     if keras_api.children(layer) and not subclassed.why_not_captured(layer):
         methods.append((layer, "call", entry_points.users_call))
     return methods

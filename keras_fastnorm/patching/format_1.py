@@ -21,6 +21,8 @@ def restore_loss_scaling(model: keras.Model) -> bool:
         return False
     with trainer_api.strategy_scope(model):
         model.optimizer = LossScaleOptimizer(optimizer, name="loss_scale_optimizer")
+        if optimizer.built:  # JAX's trainer builds it before any callback is called
+            model.optimizer.build(optimizer_api.built_variables(optimizer))
     return True
 
 

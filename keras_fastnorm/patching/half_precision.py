@@ -61,8 +61,6 @@ def install(model: keras.Model, policy: str, only_training: bool) -> bool:
 
 def unsupported(model: keras.Model, policy: str) -> str:
     """Reads on from "since"."""
-    if keras.config.is_nnx_enabled():
-        return "Keras' steps can't be wrapped under NNX"
     if policy == "mixed_float16" and not keras_api.is_stock(type(model).make_train_function):
         return (
             "a step of the model's own `make_train_function` can't be run again after an overflow"
@@ -90,7 +88,7 @@ class _Step:
         self, model: keras.Model, kind: str, state: HalfPrecision, make: Any, can_repeat: bool
     ) -> None:
         self._model, self._kind, self._state = model, kind, state
-        self._make, self._can_repeat = make, can_repeat
+        self._make, self._can_repeat = step_api.maker(model, make), can_repeat
         self._functions: dict[bool, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         self._transaction: Transaction | None = None
         self._has_run = self._has_cast = False
@@ -225,7 +223,7 @@ class _Step:
         setattr(model, name, None)
         try:
             with undo_log.replaced(model, f"{self._kind}_step", step):
-                step_api.make_function(model, self._make, scale is not None)
+                self._make(scale is not None)
             return step, getattr(model, name)
         finally:
             setattr(model, name, self)

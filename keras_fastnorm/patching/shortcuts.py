@@ -1,7 +1,7 @@
 """Keras' own training step, with quicker walks through the model's layers.
 
-An eager step lists all weights three times, and all layers and parameters besides. Nothing is
-cached here, so nothing can go stale.
+An eager step lists all weights and metrics three times, and all layers and losses besides. Nothing
+is cached here, so nothing can go stale.
 """
 
 import functools
@@ -19,8 +19,8 @@ def install(model: keras.Model) -> bool:
     if BACKEND.clear_gradients is None:
         return False
     hooks = {
-        "train_step": functools.partial(_on_a_view, "train_step"),
-        walks.REGULARIZATION: functools.partial(_on_a_view, walks.REGULARIZATION),
+        **{name: functools.partial(_on_a_view, name) for name in walks.LISTING},
+        walks.CLEAR_LOSSES: walks.clear_losses,
         walks.FLATTEN: walks.flatten,
         "zero_grad": _zero_grad,
     }
@@ -47,8 +47,8 @@ def _eagerly(model: keras.Model, name: str, hook: Any) -> Any:
 class _View:
     """A model, as one of its own methods sees it."""
 
-    def __init__(self, model: keras.Model) -> None:
-        vars(self)["_model"] = model
+    def __init__(self, model: keras.Model, **replaced: Any) -> None:
+        vars(self).update(replaced, _model=model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -62,6 +62,22 @@ class _View:
     @property
     def trainable_weights(self) -> list[keras.Variable]:
         return walks.trainable_weights(self._model)
+
+    @property
+    def metrics(self) -> Any:
+        return self._listed("metrics", walks.with_metrics)
+
+    @property
+    def losses(self) -> Any:
+        return self._listed("losses", walks.with_losses)
+
+    def _listed(self, name: str, wanted: Any) -> Any:
+        """A property of Keras' own, which is shown only the layers that matter to it."""
+        model = self._model
+        if not (_is_inherited(model, name) and _is_inherited(model, walks.FLATTEN)):
+            return getattr(model, name)
+        shown = {walks.FLATTEN: lambda **options: wanted(walks.flatten(model, **options))}
+        return getattr(keras.Model, name).fget(_View(model, **shown))
 
 
 def _on_a_view(name: str, model: keras.Model, *args: Any, **kwargs: Any) -> Any:

@@ -36,12 +36,12 @@ _EMPTY = Record()
 
 def _peek(owner: object) -> Record:
     own = owner.__dict__
-    return own[_RECORD] if _RECORD in own else _EMPTY  # type: ignore[no-any-return]  # noqa: SIM401
+    return own[_RECORD] if _RECORD in own else _EMPTY  # noqa: SIM401
 
 
 def record_of(owner: object) -> Record:
     own = owner.__dict__
-    return own[_RECORD] if _RECORD in own else own.setdefault(_RECORD, Record())  # type: ignore[no-any-return]
+    return own[_RECORD] if _RECORD in own else own.setdefault(_RECORD, Record())
 
 
 def note_change(owner: object, key: str, undo: Callable[[], object], lasting: bool = False) -> None:

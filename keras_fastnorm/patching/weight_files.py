@@ -14,8 +14,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fastnorm.patching import undo_log
 from keras_fastnorm.compat import graph_api, saving_api
+from keras_fastnorm.patching import undo_log
 
 Order = Sequence[keras.Layer]
 

@@ -9,9 +9,9 @@ import numpy as np
 from keras import layers
 
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, rebuild, to_stock
-from keras_fastnorm.ops import activate, conv
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.ops import activate, conv
+from keras_fastnorm.tools.to_stock import Copier, check_has_a_graph, rebuild, to_stock
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _HOSTS = (
@@ -142,7 +142,7 @@ def _folded_weights(host: Any, norm: Any) -> list[np.ndarray]:
     scale = gamma / np.sqrt(_exact(norm.moving_variance) + _exact(norm.epsilon))
     bias = _exact(host.bias if host.use_bias else None) - _exact(norm.moving_mean)
     bias = bias * scale + _exact(norm.beta if norm.center else None)
-    if isinstance(host, conv.SEPARABLE):
+    if type(host) in conv.SEPARABLE:
         return [_exact(host.depthwise_kernel), _exact(host.pointwise_kernel) * scale, bias]
     kernel = _exact(host.kernel)
     if isinstance(host, conv.DEPTHWISE):

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_fastnorm.patching import weight_files
 from keras_fastnorm.compat import copy_api, graph_api, keras_api
 from keras_fastnorm.layers import FusedBatchNormalization
+from keras_fastnorm.patching import weight_files
 
 
 def to_stock(model: keras.Model) -> keras.Model:
@@ -84,7 +84,9 @@ class Copier:
             stack = [*keras.tree.flatten(inputs), *self._copies_in_order(model)]
             copy = keras.Sequential(stack, name=model.name)
         else:
-            copy = keras.Model(inputs, graph_api.replay(graph, inputs, self.copy), name=model.name)
+            copy = keras.Model(
+                inputs, graph_api.call_again(graph, inputs, self.copy), name=model.name
+            )
             if any(type(x) is FusedBatchNormalization for x in model.layers):
                 weight_files.guard(copy, self._copies_in_order(model))
         keras_api.set_own_trainable(copy, model.trainable)

@@ -188,7 +188,7 @@ def test_a_sample_that_would_kill_the_process_is_not_tried(monkeypatch):
     stack = [layers.UpSampling1D(2**40), layers.Dense(1), layers.GlobalAveragePooling1D()]
     model = keras.Sequential([keras.Input((5, 1)), *stack])
     model.compile("sgd", loss="mse")
-    monkeypatch.setattr("keras_fastnorm.patching.trial._build", lambda *_: None)
+    monkeypatch.setattr("keras_fastnorm.tools.trial._build", lambda *_: None)
     monkeypatch.setattr(type(model), "train_on_batch", lambda *_: pytest.fail("it took a step"))
     with pytest.raises(MemoryError, match="needs at least"):
         find_batch_size(model, X[..., None], Y[:, :1], memory_limit_mb=2**20)

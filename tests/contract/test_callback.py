@@ -5,7 +5,7 @@ import os
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
+from keras import layers
 from keras.optimizers import LossScaleOptimizer
 from models import Gan
 from support import BACKEND, LOSS, assert_close, dtype_of, images, in_half, normal, residual_network

@@ -182,7 +182,7 @@ def test_contenders_take_turns_in_both_orders():
 
 @on_tensorflow
 def test_doctor_describes_xla_where_keras_would_turn_it_on(monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    monkeypatch.setattr(hardware, "gpu_capabilities", lambda: [(8, 0)])
     assert main(["doctor"]) == 0
     facts, advice = capsys.readouterr().out.split("To change:")
     assert facts.count("portable (compiled by XLA)") == 2

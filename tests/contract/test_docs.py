@@ -44,7 +44,7 @@ def stand_ins():
     }
 
 
-@pytest.mark.parametrize("code", blocks(signatures=False))
+@pytest.mark.parametrize("code", list(blocks(signatures=False)))
 def test_a_snippet_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The search for a batch size would go on until this tiny model filled the memory.
@@ -67,7 +67,7 @@ def parameters(function):
     return [(p.name, p.kind, p.default) for p in found if p.name != "self"]
 
 
-@pytest.mark.parametrize("code", blocks(signatures=True))
+@pytest.mark.parametrize("code", list(blocks(signatures=True)))
 def test_a_signature_is_the_real_one(code):
     """A layer's second list is that of its `call`. With `...`, it lists only some arguments."""
     name, _, rest = code.partition("(")

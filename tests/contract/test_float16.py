@@ -5,7 +5,7 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from half_precision_support import chain, dense, fit
+from half_precision_support import dense, fit
 from keras import layers, ops
 from keras.optimizers import SGD, LossScaleOptimizer
 from support import BACKEND, assert_close, in_half, normal, run_python
@@ -48,7 +48,11 @@ def tiny_loss(y, predicted):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [lambda: SGD(1e7), lambda: SGD(1e7, loss_scale_factor=2.0**16), lambda: LossScaleOptimizer(SGD(1e7))],
+    [
+        lambda: SGD(1e7),
+        lambda: SGD(1e7, loss_scale_factor=2.0**16),
+        lambda: LossScaleOptimizer(SGD(1e7)),
+    ],
     ids=["plain", "a fixed scale", "a scaler"],
 )
 def test_small_gradients_survive(optimizer):

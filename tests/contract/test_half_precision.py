@@ -19,6 +19,7 @@ from support import (
 )
 
 from keras_fastnorm import FastNormCallback, find_batch_size, report
+from keras_fastnorm.graph import autocast
 
 pytestmark = pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
 Norm = layers.BatchNormalization
@@ -199,6 +200,7 @@ def test_a_users_code_sees_the_users_dtypes(policy):
     assert losses[-1] < 0.01
 
 
+@pytest.mark.skipif(BACKEND == "jax", reason="there `fit` empties the variables, in stock too")
 def test_another_thread_sees_the_users_dtypes_during_a_step():
     x, results = normal((16, 3)), []
     inner = chain((3,), Norm(trainable=False), dense("hidden"), dense("out", 1))
@@ -206,13 +208,14 @@ def test_another_thread_sees_the_users_dtypes_during_a_step():
     stock.set_weights(inner.get_weights())
 
     def loss(y, predicted):
-        if in_half(inner):
+        if autocast.current():
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
                 results.append(thread.submit(inner, x).result())
         return ops.square(y - predicted)
 
     fit(inner, x, x[:, :1], FastNormCallback("mixed_bfloat16"), loss=loss)
     assert_close(results[0], stock(x))
+    assert report(inner).notes[0].startswith("precision: mixed_bfloat16")
 
 
 def test_the_optimizer_stays_the_users():
@@ -220,7 +223,7 @@ def test_the_optimizer_stays_the_users():
     fit(model, *images(), FastNormCallback("mixed_float16"), loss=LOSS, optimizer=optimizer)
     assert in_half(model) and model.optimizer is optimizer
     copy = type(model.optimizer).from_config(model.optimizer.get_config())
-    assert (type(copy), copy.clipnorm) == (keras.optimizers.SGD, 2.0)
+    assert (type(copy), copy.clipnorm) == (type(optimizer), 2.0)
 
 
 def test_a_model_with_no_input_gets_its_precision():

@@ -62,7 +62,7 @@ def kept_for_the_backward_pass(model, x):
 
 def test_a_norms_output_is_not_kept_for_the_convolution_after_it():
     model, x = convert(chain()), keras.ops.convert_to_tensor(normal((3, 8, 8, 8)))
-    for _ in range(3):  # also once the blocks replay their choices
+    for _ in range(3):  # also once the program is cached
         assert kept_for_the_backward_pass(model, x) == 3  # the input, and each norm's
     assert {row.route for row in report(model).layers} == {"native"}
 

@@ -52,7 +52,10 @@ def test_auto_follows_the_hardware(monkeypatch, gpus, flags, expected):
 def test_auto_is_for_the_models_device(monkeypatch):
     monkeypatch.setattr(hardware, "gpu_capabilities", lambda: [(7, 0)])
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
-    assert (hardware.best_precision(), hardware.best_precision(model)) == ("mixed_float16", "float32")
+    assert (hardware.best_precision(), hardware.best_precision(model)) == (
+        "mixed_float16",
+        "float32",
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,9 @@ def test_auto_is_for_the_models_device(monkeypatch):
         ("mixed_float16", None, False, True),
     ],
 )
-def test_the_persistent_mode_is_off_where_it_can_overflow(monkeypatch, precision, asked, xla, expected):
+def test_the_persistent_mode_is_off_where_it_can_overflow(
+    monkeypatch, precision, asked, xla, expected
+):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
     keras.config.set_dtype_policy(precision)
     model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])

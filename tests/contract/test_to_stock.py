@@ -13,6 +13,7 @@ from support import (
     assert_close,
     forward_backward,
     images,
+    in_half,
     normal,
     randomize,
     residual_network,
@@ -222,7 +223,7 @@ def test_a_copy_has_the_users_precision_and_none_of_our_patches(rewrite):
     assert {row.route for row in report(copy).layers} == {"stock"}
     assert_close(copy.predict_on_batch(X), model(X))
     name = "a2" if rewrite is to_stock else "a2_conv"
-    assert fit(copy).get_layer(name).dtype_policy.name == "mixed_bfloat16"
+    assert name in in_half(fit(copy))
 
 
 class Holder(layers.Layer):

@@ -9,6 +9,7 @@ takes the choices of the model judged.
 import collections
 import functools
 
+import float64
 import keras
 import numpy as np
 import tensorflow as tf
@@ -62,10 +63,8 @@ def _force(model, gates):
         vars(layer)["call"] = functools.partial(gated, layer, gate)
 
 
-def _build(make, policy):
-    keras.config.set_dtype_policy(policy)
+def _build(make):
     model = make()
-    keras.config.set_dtype_policy("float32")
     for layer in model.layers:
         if isinstance(layer, keras.layers.Dropout):
             layer.rate = 0  # float64 would draw other numbers
@@ -74,7 +73,9 @@ def _build(make, policy):
 
 def assert_as_accurate_as_stock(make, run):
     """`run(model, fused)` gives what `training_pass` does. Returns the converted model."""
-    model, judge = _build(make, "float32"), _build(make, "float64")
+    model = _build(make)
+    with float64.reference():
+        judge = _build(make)
     weights, errors = model.get_weights(), collections.defaultdict(list)
     for fused in (False, True):
         model.set_weights(weights), judge.set_weights(weights)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from models import KINDS, Norm, residual, subclassed, twins
-from support import LOSS, assert_close, forward_backward, images, normal, residual_network
+from support import LOSS, assert_close, forward_backward, images, in_half, normal, residual_network
 from tensorflow.python.framework import op_callbacks
 from tf_support import count_ops, two_replicas
 
@@ -121,8 +121,8 @@ def test_float16_under_a_strategy():
             model.compile(keras.optimizers.SGD(0.01, 0.9), LOSS)
         options = {"batch_size": 8, "epochs": 12, "shuffle": False, "verbose": 0}
         losses.append(model.fit(*images(), callbacks=callbacks, **options).history["loss"])
-        assert model.get_layer("a1").compute_dtype == ("float16" if callbacks else "float32")
-    assert losses[0][-1] < losses[1][8] < losses[1][0]  # the first steps only find the scale
+        assert ("a1" in in_half(model)) == bool(callbacks)
+    assert losses[0][-1] < losses[1][10] < losses[1][0]
 
 
 @pytest.mark.parametrize(

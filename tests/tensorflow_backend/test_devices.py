@@ -17,6 +17,7 @@ from keras_fastnorm import (
     setup,
 )
 from keras_fastnorm.ops import kernels
+from keras_fastnorm.patching import half_precision
 
 
 @pytest.fixture
@@ -162,10 +163,10 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
 def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag, dtype):
     from keras_fastnorm.native import kernels as native
 
-    monkeypatch.setattr(hardware, "best_precision", lambda: "mixed_bfloat16")
+    monkeypatch.setattr(hardware, "best_precision", lambda model: "mixed_bfloat16")
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
     monkeypatch.setattr(native, "slower_product", lambda *_: "")
     model = convolutional(make())
-    FastNormCallback().set_model(model)
-    assert model.layers[0].compute_dtype == dtype
+    FastNormCallback("auto").set_model(model)
+    assert (half_precision.state_of(model) is None) == (dtype == "float32")
     assert ("our convolutions need float32" in capsys.readouterr().err) == (dtype == "float32")

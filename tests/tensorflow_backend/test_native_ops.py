@@ -117,7 +117,7 @@ def convolve(x, layout="plain", bias=None, **changes):
 
 
 IMAGE = tf.ones((1, 4, 4, 3))
-WEIGHTS, VELOCITY, MISFIT = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
+WEIGHTS, VELOCITY, TOO_LONG = tf.Variable(C), tf.Variable(C), tf.Variable(WRONG)
 
 
 def update(**changes):
@@ -157,7 +157,7 @@ def never_assigned():
         (lambda: convolve(IMAGE, name="softmax"), "softmax"),
         (lambda: update(sparse="1"), "indices"),
         (lambda: update(sparse="1", indices=[[0, 1, 3]]), "out of range: 3"),
-        (lambda: update(state=[MISFIT.handle]), r"`state`.*\(3,\).*\(4,\)"),
+        (lambda: update(state=[TOO_LONG.handle]), r"`state`.*\(3,\).*\(4,\)"),
         (lambda: update(gradients=[X]), r"`gradient`.*\(3,\).*\(2, 3\)"),
         (lambda: update(state=[]), "1 state variables. Received: 0"),
         (lambda: update(coefficients=[]), "1 coefficients. Received: 0"),

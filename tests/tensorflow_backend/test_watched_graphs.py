@@ -67,7 +67,7 @@ def test_what_a_tape_did_not_record_has_no_gradient(unrecorded):
 
 
 @pytest.mark.parametrize("in_loss", [False, True])
-def test_gradients_of_the_merged_outputs(in_loss):
+def test_gradients_of_the_outputs_on_the_way(in_loss):
     def function(parts, x):
         with tf.GradientTape() as tape:
             tape.watch(x)
@@ -77,7 +77,7 @@ def test_gradients_of_the_merged_outputs(in_loss):
             loss += weighted(normalized * total) if in_loss else 0.0
         return tape.gradient(loss, [normalized, total, x, *parts.trainable_weights])
 
-    assert compare(function).fused_with == ("add", "silu")
+    assert compare(function).route == "native"
 
 
 @pytest.mark.parametrize("batches", [(1, 3), (3, 1)])

@@ -49,7 +49,7 @@ def check(capability, norms, updates, sample_norms=()):
 def test_each_kernel_compiles(index, capability):
     norms = [
         (DTYPES[index], 64, "relu", True, True),
-        (DTYPES[index - 1], [3, 72, 24][index], ACTIVATIONS[3 + index], False, index != 1, False),
+        (DTYPES[index - 1], [3, 72, 24][index], ACTIVATIONS[3 + index], False, index != 1),
     ]
     updates = [(*RULES[0], "norm", True), (*RULES[1 + index], "value", False)]
     sample_norm = (

@@ -85,7 +85,7 @@ def test_torch_func(transform):
     assert all("torch.func" in row.reason for row in report(model))
 
 
-@pytest.mark.parametrize(("make", "count"), [(network, 4), (every_kernel, 11)])
+@pytest.mark.parametrize(("make", "count"), [(network, 5), (every_kernel, 11)])
 def test_torch_compile_keeps_the_kernels_in_one_graph(make, count):
     torch.compiler.reset()
     (model, stock), backend = twins(make), AotEagerAndRecordGraphs()
@@ -122,7 +122,8 @@ def test_two_processes_and_forked_workers(tmp_path):
         def collate(batch):
             torch.set_num_threads(2)
             x = torch.from_numpy(normal((16, 64, 64, 8)))
-            norm(x, training=True)
+            with torch.no_grad():  # or PyTorch would copy x, on threads that a fork has lost
+                norm(x, training=True)
             return fastnorm.report(norm)[0].route
 
         rank = int(os.fork() == 0)
@@ -186,7 +187,8 @@ def test_bad_operands_are_named(launch, words):
 
 def test_bad_operands_of_the_ops_are_named():
     with pytest.raises(ValueError, match=r"`y`.*\(3,\).*\(4,\)"):
-        torch.ops.keras_fastnorm.native("activate", [torch.ones(3)], [0.0], "relu", [4], [1], "own")
+        attributes = repr(RELU.attributes())
+        torch.ops.keras_fastnorm.native("activate", [torch.ones(3)], attributes, [4], [1], "own")
     with pytest.raises(ValueError, match=r"`gradient`.*\(3,\).*\(4,\)"):
         operands = [torch.ones(4)], [torch.ones(3)], [], [], torch.ones(6), [False]
         torch.ops.keras_fastnorm.update(*operands, "sgd", "none", True)

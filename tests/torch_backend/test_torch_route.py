@@ -23,6 +23,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_fastnorm import FastNormCallback, convert, optimizers, report
+from keras_fastnorm.backends.torch import compat
 
 
 class Recorder(TorchDispatchMode):
@@ -36,11 +37,19 @@ class Recorder(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         name, first = function.overloadpacket.__name__, keras.tree.flatten(result)[:1]
         self.ops[name] += 1
-        if not function.is_view and any(getattr(x, "numel", int)() >= self.size for x in first):
+        shares = function.is_view or name == "_lazy_clone"
+        if not shares and any(getattr(x, "numel", int)() >= self.size for x in first):
             self.passes[name] += 1
         return result
 
 
+@pytest.fixture
+def unseen_modes(monkeypatch):
+    """Else a recorder would itself send every layer to Keras' own code."""
+    monkeypatch.setattr(compat, "has_modes", lambda: False)
+
+
+@pytest.mark.usefixtures("unseen_modes")
 @pytest.mark.parametrize("shape", [(4, 6, 6, 8), (16, 9, 8), (2, 3, 4, 5, 8)])
 @pytest.mark.parametrize(
     ("dtype", "passes"),
@@ -86,7 +95,7 @@ def test_gradient_penalty(route):
     assert route_of(pair.fused) == route
 
 
-def test_adam_is_one_fused_op(framework_route):
+def test_adam_is_one_fused_op(framework_route, unseen_modes):
     optimizer, variables = Twins(adam()).run(1).sides[0]
     with Recorder() as recorder:
         optimizer.apply([torch.ones(v.shape) for v in variables], variables)

@@ -142,7 +142,7 @@ def test_autograd_notices_a_step_between_its_passes():
 
 
 def targets(backend):
-    return [str(node.target) for graph in backend.graphs for node in graph.graph.nodes]
+    return [str(node.target) for graph in backend.fw_graphs for node in graph.graph.nodes]
 
 
 def test_torch_compile_keeps_the_kernels_and_the_merging():
@@ -175,7 +175,7 @@ def test_a_compiled_training_step_is_one_graph(monkeypatch):
         results.append((model.get_weights(), optimizer.variables))
     assert_close(*results)
     assert len(backend.graphs) == 1
-    assert targets(backend).count("keras_fastnorm.triton.default") == 5
+    assert targets(backend).count("keras_fastnorm.triton.default") == 2 * 5  # both passes
     assert targets(backend).count("keras_fastnorm.update.default") == 1
 
 

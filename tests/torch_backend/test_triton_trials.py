@@ -159,7 +159,7 @@ def test_right_kernels_pass_in_half_precision(monkeypatch, policy, activation, t
     pair = NormPair(SHAPE, activation, dtype=policy)
     pair.call_fused(normal(SHAPE), normal(SHAPE, 1), training=training)
     assert route_of(pair.fused) == "triton"
-    assert list(trials._checks.values()) == [""]
+    assert set(trials._checks.values()) == {""}
 
 
 @pytest.mark.slow
@@ -169,7 +169,7 @@ def test_right_rules_pass(monkeypatch, name, clipping):
     monkeypatch.setenv(kernels.VARIABLE, "triton")
     options = {"use_ema": True, clipping: 1.0}
     Twins(lambda: getattr(keras.optimizers, name)(**options), [(5,)]).run(1).check("triton")
-    assert list(trials._checks.values()) == [""]
+    assert set(trials._checks.values()) == {""}
 
 
 def test_without_triton(monkeypatch):
@@ -187,7 +187,7 @@ def test_doctor_shows_the_choice(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "norm route framework (Triton's kernel was slower" in printed
-    assert "kernels tried 2 of 2 right; 0 of 2 faster" in printed
+    assert "kernels tried 4 of 4 right; 0 of 4 faster" in printed
 
 
 @pytest.mark.parametrize(

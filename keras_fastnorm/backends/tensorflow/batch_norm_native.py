@@ -18,7 +18,8 @@ def synchronized(op: BatchNorm, x: Any, *others: Any) -> Sequence[Any]:
     """The statistics have gradients of their own, which pass through the all-reduce."""
     *_, gamma, beta, residual = others
     count = tf.size(x, tf.int64) // gamma.shape[0]
-    merged = replica_statistics.merge(*calls.run(op.statistics(x, gamma)), count)
+    mean, variance = calls.run(op.statistics(x, gamma))
+    merged = replica_statistics.merge(mean, variance, count)
     mean, variance, count = (tf.cast(value, tf.float32) for value in merged)
     (y,) = calls.apply(replace(op, training=False), x, mean, variance, gamma, beta, residual)
     return y, mean, variance * (count / count)  # NaN for an empty batch

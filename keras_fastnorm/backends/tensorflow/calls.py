@@ -45,7 +45,8 @@ def run(launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
         outputs = binding.ops().fast_norm_call(
             launch.tensors,
             tf.convert_to_tensor(sizes, tf.int64),
-            output_types=[output.dtype or launch.inputs[0].dtype for output in launch.outputs],
+            # With a dtype's name, an eager call would take TensorFlow's slow path.
+            output_types=[tf.as_dtype(y.dtype or launch.inputs[0].dtype) for y in launch.outputs],
             kernel=launch.name,
             **library.flattened(launch.attributes),
             absent=launch.absent,
@@ -64,7 +65,7 @@ def apply(op: Op, *inputs: Any) -> Sequence[Any]:
     given = [x for x in own if x is not None]
     if compat.has_tangent(given):
         # Forward mode would find a tape's gradient with tapes turned off, and ours use them.
-        return [*run(op.forward(*own)), *own[:1] * op.returns_x]
+        return [*run(op.forward(*own)), *[own[0]] * op.returns_x]
     with compat.unrecorded():
         outputs = run(launches.forward(op, inputs, prunes=True))
         outputs += [tf.identity(own[0])] if op.returns_x else []

@@ -45,7 +45,8 @@ def _library() -> tuple[library.Library, int]:
 
 def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Attributes) -> None:
     """Writes into `outputs`. An input that is left out is None."""
-    absent, dense = 0, []
+    absent = 0
+    dense: list[Tensor] = []
     for index, x in enumerate(inputs):
         if x is None:
             absent |= 1 << index
@@ -59,11 +60,9 @@ def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: A
     dense = [*map(Tensor.contiguous, map(Tensor.resolve_neg, dense))]
     core, cores = _library()
     core.set_threads(min(torch.get_num_threads(), cores))
-    buffers = _buffers(dense, compat.address_to_read), _buffers(outputs, Tensor.data_ptr)
-    core.call(name, *buffers, attributes, absent)
-
-
-def _buffers(tensors: Sequence[Tensor], address: Any) -> Any:
-    """By `map`, since a step makes thousands of these."""
-    dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(_OTHER_DTYPE))
-    return zip(map(address, tensors), map(_SHAPE, tensors), dtypes, strict=True)
+    buffers: list[Any] = []
+    # By `map`, since a step makes thousands of these.
+    for tensors, address in ((dense, compat.address_to_read), (outputs, Tensor.data_ptr)):
+        dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(_OTHER_DTYPE))
+        buffers += [(map(address, tensors), [*map(_SHAPE, tensors)], dtypes)]
+    core.call(name, buffers[0], buffers[1], attributes, absent)

@@ -53,7 +53,7 @@ def clear_gradients(model: torch.nn.Module) -> None:
 
 def is_under_dynamo() -> bool:
     """After a graph break it runs some functions as they are, but reads those that they call."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return True
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
@@ -65,13 +65,15 @@ def constant(function: Callable[..., Any]) -> Callable[..., Any]:
     @torch.compiler.assume_constant_result
     def stored(*arguments: Any) -> str:
         name = f"{function.__name__}{next(numbers)}"
-        setattr(results, name, function(*arguments))
+        setattr(results, name, function(*(x[0] if type(x) is list else x for x in arguments)))
         return name
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return getattr(results, stored(*arguments))
+            # Only inside a list does a named tuple arrive with its items.
+            wrapped = [[x] if isinstance(x, tuple | list) else x for x in arguments]
+            return getattr(results, stored(*wrapped))
         return _untraced(function)(*arguments) if is_under_dynamo() else function(*arguments)
 
     return call
@@ -81,7 +83,7 @@ _untraced = functools.cache(torch.compiler.disable)
 
 
 def has_modes() -> bool:
-    """Whether a mode sees each op, as a tracer's or a counter's does. A default device's doesn't."""
+    """Whether a mode sees each op, as a tracer's or a counter's does, but not a device's."""
     if torch._C._len_torch_dispatch_stack():
         return True
     if not torch._C._is_torch_function_mode_enabled():
@@ -99,6 +101,8 @@ def is_plain_backward(dy: torch.Tensor, skip: torch.Tensor | None) -> bool:
 
 def lazy_copy(x: torch.Tensor) -> torch.Tensor:
     """It shares x's memory until either is written to. A leaf's memory may be another library's."""
+    if x.grad_fn is None and x.requires_grad:
+        return x  # PyTorch lets no one change it
     if x.grad_fn is not None:
         with contextlib.suppress(RuntimeError):  # as for memory that oneDNN has allocated
             return torch._lazy_clone(x)

@@ -32,7 +32,7 @@ def variances(given: Sequence[Any]) -> list[Any]:
 
 @torch.no_grad()
 def forward(op: MovingAverage, *inputs: Any) -> Sequence[Any]:
-    alike = collections.defaultdict(list)
+    alike: dict[Any, list[Update]] = collections.defaultdict(list)
     for each in moving_average.updates(inputs):
         momentum = each.layer.momentum
         alike[momentum if momentum.__class__ is float else id(momentum), each.mean.device] += [each]

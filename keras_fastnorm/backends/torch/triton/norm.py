@@ -57,7 +57,7 @@ def _affine(
     c: tl.tensor,
     channels: tl.tensor,
 ) -> tuple:
-    """1 / deviation; and z = (x - mean) * scale + offset, which every pass rounds alike by `fma`."""
+    """1 / deviation; and z = (x - mean) * scale + offset, which all passes round alike by `fma`."""
     inverse = tl.div_rn(tl.full(c.shape, 1.0, tl.float32), tl.sqrt_rn(variance + epsilon))
     scale = read(gamma + c, c < channels) * inverse
     return inverse, scale[None, :], read(beta + c, c < channels)[None, :]

@@ -1,4 +1,4 @@
-"""The launches that make up a batch norm's forward and backward pass. norm.py tells what they do."""
+"""The launches of a batch norm's forward and backward pass. norm.py tells what they do."""
 
 import functools
 import math

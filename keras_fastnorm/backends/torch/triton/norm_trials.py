@@ -1,4 +1,4 @@
-"""Whether our Triton kernels may run a norm: they are tried against PyTorch's on made-up tensors."""
+"""Whether our Triton kernels may run a norm, by a trial against PyTorch's on made-up tensors."""
 
 import functools
 import math
@@ -95,12 +95,13 @@ def _run(
             [],
             [batch(), gamma, beta, *(batch() if has else None for has in given[3:])],
         )
-    fixed = (*statistics, None, None if getattr(op, "centered", True) else beta)
-    sources = [x.requires_grad_() for x in inputs if not any(x is each for each in fixed)]
+    fixed = (*statistics, None if getattr(op, "centered", True) else beta)
+    tensors = (x for x in inputs if x is not None)
+    sources = [x.requires_grad_() for x in tensors if not any(x is each for each in fixed)]
 
     def run() -> list[Any]:
         outputs = forward(op, *inputs)
-        results = [outputs[0], *outputs[-1:] * op.accumulates]
+        results = [outputs[0], *[outputs[-1]] * op.accumulates]
         moments = outputs[1:] if isinstance(op, BatchNorm) else ()
         return [*results, *moments, *torch.autograd.grad(results, sources, [dy] * len(results))]
 

@@ -1,0 +1,35 @@
+"""Shapes for which our convolutions are the slower ones are left to the framework."""
+
+import keras
+import pytest
+from keras import layers
+from support import BACKEND, forward_backward, normal
+
+from keras_fastnorm import convert, report
+from keras_fastnorm.native import library
+
+pytestmark = [
+    pytest.mark.skipif(BACKEND == "jax", reason="XLA's are slower still"),
+    pytest.mark.skipif("avx" not in library.require().isa, reason="there all shapes are left"),
+]
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "is_ours"),
+    [
+        (lambda: layers.Conv1DTranspose(1, 64, 16), (8, 66), False),
+        (lambda: layers.Conv3DTranspose(16, (6, 6, 1)), (1, 1, 1, 16), False),
+        (lambda: layers.Conv2DTranspose(16, 3, 2, "same"), (4, 4, 1), False),
+        (lambda: layers.Conv3D(16, (6, 6, 1)), (6, 6, 1, 16), False),
+        (lambda: layers.Conv2DTranspose(16, 4, 2, "same"), (2, 2, 16), True),
+        (lambda: layers.Conv2D(16, 3), (6, 6, 16), True),
+    ],
+)
+def test_the_choice_goes_by_the_shape(make, shape, is_ours):
+    model = convert(keras.Sequential([keras.Input(shape), make()]))
+    forward_backward(model, [normal((1, *shape))], training=True)
+    (row,) = report(model).layers
+    assert (row.route == "native", "are faster for this shape" in row.reason) == (
+        is_ours,
+        not is_ours,
+    )

@@ -1,0 +1,53 @@
+"""Writes a Functional model out as the subclassed layers that a user would have written."""
+
+import runpy
+
+import keras
+
+from keras_fastnorm.compat import graph_api
+
+FUNCTIONS = {
+    "Add": "{} + {}",
+    "Relu": "ops.relu({})",
+    "Relu6": "ops.relu6({})",
+    "Silu": "ops.silu({})",
+    "LeakyRelu": "ops.leaky_relu({})",
+    "Gelu": "ops.gelu({})",
+}
+SOURCE = """
+import keras
+from keras import ops
+
+class Written(keras.Model):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+        self.built = True
+
+    def call(self, t0):
+        {body}
+"""
+
+
+def written_out(model, folder):
+    """A subclassed model of the same layers, whose weights are in the same order."""
+    own, names, lines = model.layers[1:], {id(model.input): "t0"}, []
+
+    def text(x):
+        if isinstance(x, list | tuple):
+            return f"[{', '.join(map(text, x))}]"
+        return names[id(x)] if isinstance(x, keras.KerasTensor) else repr(x)
+
+    for node in graph_api.nodes_of(model):
+        operation, given = node.operation, list(map(text, node.arguments.args))
+        if isinstance(operation, keras.Layer):
+            named = [f"{k}={text(x)}" for k, x in node.arguments.kwargs.items() if k == "residual"]
+            call = f"self.parts[{own.index(operation)}]({', '.join(given + named)})"
+        else:
+            call = FUNCTIONS[type(operation).__name__].format(*given)
+        names[id(node.outputs[0])] = f"t{len(names)}"
+        lines.append(f"{text(node.outputs[0])} = {call}")
+    path = folder / f"{model.name}.py"
+    path.write_text(SOURCE.format(body="\n        ".join([*lines, f"return {text(model.output)}"])))
+    parts = [written_out(x, folder) if isinstance(x, keras.Model) else x for x in own]
+    return runpy.run_path(str(path), run_name=model.name)["Written"](parts)
