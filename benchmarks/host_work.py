@@ -12,7 +12,7 @@ _MOCK = page.DOCS.parent / "tests" / "torch_backend"
 
 def table() -> str:
     rows = []
-    for route in ("stock", "framework", "triton"):
+    for route in ("stock", "framework", "triton", "native"):
         script = f"import mock_gpu; mock_gpu.count_a_step({route != 'stock'})"
         forced = {"KERAS_FASTNORM_ROUTE": route} if route != "stock" else {}
         environment = os.environ | {"KERAS_BACKEND": "torch", "PYTHONPATH": str(_MOCK), **forced}

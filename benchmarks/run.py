@@ -26,6 +26,8 @@ SECTIONS = {
     "prediction": "inference:prediction",
     "head": "inference:head",
     "backends": "steps:backends",
+    "subclassed": "capture:subclassed",
+    "depth": "capture:depth",
     "xla": "xla_costs:table",
     "host-work": "host_work:table",
     "layer": "layer:table",

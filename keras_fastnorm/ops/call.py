@@ -20,7 +20,7 @@ class Call(Op):
     unfused: str = ""  # why an add or an activation can't be an epilogue; reads on from its name
 
     @property
-    def follows_dtype(self) -> bool:
+    def follows_dtype(self) -> bool:  # type: ignore[override]
         return self.moves_data
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
