@@ -59,7 +59,7 @@ def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: A
         raise ValueError(f"Expected `{name}` to write into contiguous tensors.")
     dense = [*map(Tensor.contiguous, map(Tensor.resolve_neg, dense))]
     core, cores = _library()
-    core.set_threads(min(torch.get_num_threads(), cores))
+    core.c.fastnorm_set_threads(min(torch.get_num_threads(), cores))
     buffers: list[Any] = []
     # By `map`, since a step makes thousands of these.
     for tensors, address in ((dense, compat.address_to_read), (outputs, Tensor.data_ptr)):
