@@ -214,3 +214,16 @@ def test_a_sample_norm_is_tried_too(make, outcome, monkeypatch):
     assert row.route == ("triton" if outcome == "faster" else "stock")
     assert outcome == "faster" or outcome in row.reason
     assert sum("wrong result" in str(w.message) for w in caught) == (outcome == "wrong")
+
+
+def test_a_trial_opens_no_context_on_another_gpu(monkeypatch):
+    """Its thread starts on GPU 0."""
+    events = []
+    monkeypatch.setattr(torch.cuda, "set_device", events.append)
+
+    def contenders():
+        events.append("tensors")
+        return list, list
+
+    assert trials._attempt("cuda:1", lambda *_: "", contenders) == ""
+    assert events == ["cuda:1", "tensors"]

@@ -75,9 +75,8 @@ def facts() -> dict[str, str]:
 
 def _attempt(device: str, stage: Callable[[Run, Run, str], str], contenders: Contenders) -> str:
     try:
-        if device.startswith(
-            "cuda"
-        ):  # a new thread starts on GPU 0, and would open a context there
+        # A new thread starts on GPU 0, and would open a context there.
+        if device.startswith("cuda"):
             torch.cuda.set_device(device)
         with keras.device(device):
             return stage(*contenders(), device)
