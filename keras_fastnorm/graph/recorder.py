@@ -210,7 +210,7 @@ class Recorder:
     def _context(self, inputs: list[Any]) -> tuple[Context, tuple[bool, ...]]:
         if self.dry:
             return self.dry, tuple([getattr(x, "trainable", False) for x in inputs])
-        context = BACKEND.context(inputs, self._is_training)
+        context = BACKEND.context(inputs, self._is_training or keras_api.called_for_training())
         return context, BACKEND.learning(inputs)
 
     def _precision(self, is_last: bool) -> Precision | None:

@@ -285,3 +285,18 @@ def test_other_modes_train_on_records(tmp_path, trainer, flags, expected):
 def test_the_default_run_learns_the_synthetic_data(tmp_path, trainer):
     summary, _ = train(trainer, tmp_path)
     assert summary["top1"] > 0.8
+
+
+@pytest.mark.slow
+@both_trainers
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_half_precision_learns_as_float32_does(tmp_path, trainer, dtype):
+    def run(name):
+        flags = "--train_steps=60", "--batch_size=16", "--image_size=32", f"--dtype={name}"
+        summary = train_here(trainer, tmp_path / name, *flags, "--log_steps=10")
+        return summary["precision"], list(history_of(tmp_path / name)["cross_entropy"].values())
+
+    (precision, half), (_, full) = run(dtype), run("fp32")
+    print(precision, half, full)
+    assert precision.endswith("float16")
+    assert full[-1] < 0.8 * full[0] and half[-1] < 1.1 * full[-1]
