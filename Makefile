@@ -36,14 +36,14 @@ test-slow: $(VENV)/.installed-dev
 
 # Every layer that we convert, against each release's own stock. Its quick slice is in `make test`
 # for the newest release, and `make test-releases SWEEP=` runs that slice on the older ones.
-SWEEP ?= -m 'slow or not slow'
+SWEEP ?= -o addopts=--strict-markers
 sweep := $(bin)/python -m pytest tests/contract/test_every_layer.py $(SWEEP) $(PYTEST_ARGS)
 test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%)
-	for path in $(OLDER_KERAS:%=build/keras-%) $(if $(SWEEP),.); do \
-		for backend in tensorflow jax torch; do \
-			PYTHONPATH=$$path KERAS_BACKEND=$$backend $(sweep) || exit; \
+	for backend in tensorflow jax torch; do \
+		for path in $(OLDER_KERAS:%=build/keras-%) $(if $(SWEEP),.); do \
+			echo PYTHONPATH=$$path KERAS_BACKEND=$$backend $(sweep); \
 		done; \
-	done
+	done | xargs -L 1 -P 2 env
 
 build/keras-%: | $(bin)/python
 	$(bin)/python -m pip install --no-deps --target $@ keras==$*

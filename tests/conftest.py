@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from collections import defaultdict
@@ -60,6 +61,12 @@ def pytest_collection_modifyitems(items):
             unused -= cases.pop(max(gains, key=gains.get))
         for item in cases:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, and each full collection would walk a whole framework."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
