@@ -96,7 +96,10 @@ class FastNormCallback(keras.callbacks.Callback):
             return False
         known = in_use | {keras.config.dtype_policy().name}
         policy = runtime.choose_precision(self._precision, known, notes, model)
-        if policy is None or (in_use == {policy} and not half_precision.state_of(model)):
+        # A model that was built in the policy has its float32 layers by the user's choice.
+        is_built_in_it = model.dtype_policy.name == policy and in_use <= {policy, "float32"}
+        is_own = in_use == {policy} or is_built_in_it
+        if policy is None or (is_own and not half_precision.state_of(model)):
             return False
         if policy not in _AS_CASTS:
             _check_variables(model, policy)

@@ -69,6 +69,10 @@ def pytest_collection_finish():
     gc.set_threshold(100_000, 20, 20)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its own types as leaked
+
+
 @pytest.fixture(autouse=True)
 def clean_process(monkeypatch):
     """Each test starts with no settings, and leaves none."""

@@ -38,7 +38,10 @@ def written_out(model, folder):
             return f"[{', '.join(map(text, x))}]"
         return names[id(x)] if isinstance(x, keras.KerasTensor) else repr(x)
 
-    for node in graph_api.nodes_of(model):
+    nodes = graph_api.nodes_of(model)
+    last_use = {id(x): node for node in nodes for x in node.input_tensors}
+    last_use |= dict.fromkeys(map(id, model.outputs))
+    for node in nodes:
         operation, given = node.operation, list(map(text, node.arguments.args))
         if isinstance(operation, keras.Layer):
             named = [f"{k}={text(x)}" for k, x in node.arguments.kwargs.items() if k == "residual"]
@@ -47,6 +50,8 @@ def written_out(model, folder):
             call = FUNCTIONS[type(operation).__name__].format(*given)
         names[id(node.outputs[0])] = f"t{len(names)}"
         lines.append(f"{text(node.outputs[0])} = {call}")
+        # Users reuse their variables. A tensor that one still holds at a cut is not fused away.
+        lines += [f"{text(x)} = None" for x in node.input_tensors if last_use[id(x)] is node]
     path = folder / f"{model.name}.py"
     path.write_text(SOURCE.format(body="\n        ".join([*lines, f"return {text(model.output)}"])))
     parts = [written_out(x, folder) if isinstance(x, keras.Model) else x for x in own]

@@ -176,6 +176,10 @@ class Capture(Recorder):
         before, self._cuts = self._cuts, set()
         try:
             return subclassed.call(self, type(layer).call, (layer, *args), kwargs)
+        except Exception as error:
+            if self.dry:  # the code may need a framework's tensors, and not symbolic ones
+                raise NotDry from error
+            raise
         finally:
             if not self.dry:
                 undo_log.memory(layer)["cuts"] = self._cuts

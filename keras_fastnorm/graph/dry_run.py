@@ -46,8 +46,7 @@ def _call(capture: Capture, layer: keras.Layer, inputs: list[Any]) -> Any:
         options |= dict(zip(["residual"], inputs[1:], strict=False))
         return capture.run(capture.call_own, layer, inputs[0], options)
     if undo_log.is_changed(layer, "call") and not undo_log.is_foreign(layer, "call"):
-        with contextlib.suppress(Exception):  # its real inputs may be others
-            capture.run(capture.follow, layer, inputs, options)
+        capture.run(capture.follow, layer, inputs, options)
     return None
 
 

@@ -167,6 +167,20 @@ def test_a_call_with_no_source_runs_as_stock_around_our_layers():
     assert "Hidden.call has no source file" in str(report(model))
 
 
+class WithTheFrameworksOwn(layers.Layer):
+    def call(self, x):
+        return x * len(str(x.device))
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_report_before_any_call_passes_over_code_that_needs_real_tensors():
+    x = keras.Input(X.shape[1:])
+    model = convert(keras.Model(x, layers.ReLU()(Norm(name="norm")(WithTheFrameworksOwn()(x)))))
+    assert row_of(model)[1:3] == ("native", ("relu",))
+
+
 class Failing(Unit):
     def call(self, x):
         y = self.branch(x)

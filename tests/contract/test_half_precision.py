@@ -144,6 +144,16 @@ def test_a_model_with_nothing_to_narrow_says_so():
     assert "no convolution or dense layer between" in str(report(model))
 
 
+@HALVES
+@pytest.mark.filterwarnings("error:.*goes on in its own precision")
+def test_a_model_that_was_built_in_the_policy_is_left_as_it_is(policy):
+    keras.config.set_dtype_policy(policy)
+    model, x = chain((3,), dense("first"), dense("out", 1, dtype="float32")), normal((32, 3))
+    fit(model, x, x[:, :1], FastNormCallback(policy))
+    assert in_half(model) == {"first"}
+    assert not any(note.startswith("precision") for note in report(model).notes)
+
+
 def test_under_auto_only_training_is_in_half_precision(old_tensor_cores):
     model, (x, y) = residual_network(False), images()
     fit(model, x, y, FastNormCallback("auto"), loss=LOSS)

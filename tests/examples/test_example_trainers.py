@@ -289,14 +289,10 @@ def test_the_default_run_learns_the_synthetic_data(tmp_path, trainer):
 
 @pytest.mark.slow
 @both_trainers
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_half_precision_learns_as_float32_does(tmp_path, trainer, dtype):
-    def run(name):
-        flags = "--train_steps=60", "--batch_size=16", "--image_size=32", f"--dtype={name}"
-        summary = train_here(trainer, tmp_path / name, *flags, "--log_steps=10")
-        return summary["precision"], list(history_of(tmp_path / name)["cross_entropy"].values())
-
-    (precision, half), (_, full) = run(dtype), run("fp32")
-    print(precision, half, full)
-    assert precision.endswith("float16")
-    assert full[-1] < 0.8 * full[0] and half[-1] < 1.1 * full[-1]
+@pytest.mark.parametrize(("dtype", "policy"), [("fp16", "float16"), ("bf16", "bfloat16")])
+def test_half_precision_learns(tmp_path, trainer, dtype, policy):
+    flags = "--train_steps=60", "--batch_size=16", "--image_size=32", "--log_steps=10"
+    summary = train_here(trainer, tmp_path, *flags, f"--dtype={dtype}")
+    losses = history_of(tmp_path)["cross_entropy"]
+    assert summary["precision"] == f"mixed_{policy}"
+    assert losses[60] < losses[10] / 4
