@@ -87,7 +87,8 @@ def slower_product(node: Node, isa: str, rival: str) -> str:
     *size, channels, filters = kernel.shape
     is_transposed = op.layout == "transposed"
     if is_transposed:  # a vector runs over the filters, and in the backward pass over the channels
-        slower = min(channels, filters) < 8
+        filters, channels = kernel.shape[-2:]
+        slower = filters < 8 or (channels < 8 and rival == "TensorFlow")
     else:  # we copy each input once for every tap, and that takes enough arithmetic to pay for it
         slower = filters // (x.shape[-1] // channels) < 16 and math.prod(size) > 1
     if is_transposed or x.learns:

@@ -176,7 +176,8 @@ def test_a_compiled_training_step_is_one_graph(monkeypatch):
     assert_close(*results)
     assert len(backend.graphs) == 1
     assert targets(backend).count("keras_fastnorm.triton.default") == 2 * 5  # both passes
-    assert targets(backend).count("keras_fastnorm.update.default") == 1
+    before_functionalizing = [str(node.target) for node in backend.graphs[0].graph.nodes]
+    assert before_functionalizing.count("keras_fastnorm.update.default") == 1
 
 
 @pytest.mark.parametrize(
