@@ -11,7 +11,7 @@ from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.graph import reading, report
 from keras_fastnorm.patching import format_1, half_precision, held_optimizers, traces, undo_log
-from keras_fastnorm.patching.convert import UNDER_NNX, Depth, capture_only, convert, trusted_depth
+from keras_fastnorm.patching.convert import capture_only, convert, trusted
 from keras_fastnorm.patching.optimizer import fuse
 
 _KINDS = {
@@ -91,9 +91,10 @@ class FastNormCallback(keras.callbacks.Callback):
 
     def _set_precision(self, model: keras.Model, notes: list[str]) -> bool:
         """Returns whether anything changed."""
-        automatic, in_use = self._precision == "auto", _own_policies(model)
+        automatic = self._precision == "auto"
         if self._precision is None or (automatic and half_precision.state_of(model)):
             return False
+        in_use = _own_policies(model)
         known = in_use | {keras.config.dtype_policy().name}
         policy = runtime.choose_precision(self._precision, known, notes, model)
         # A model that was built in the policy has its float32 layers by the user's choice.
@@ -104,12 +105,9 @@ class FastNormCallback(keras.callbacks.Callback):
         if policy not in _AS_CASTS:
             _check_variables(model, policy)
             return False
-        if keras.config.is_nnx_enabled():
-            reason = UNDER_NNX
-        elif trusted_depth() is not Depth.GRAPHS:
-            reason = "this Keras is not one that we know"
-        else:
-            reason = auto_precision.reason_against(model, policy) if automatic else ""
+        reason = trusted().reason or (
+            auto_precision.reason_against(model, policy) if automatic else ""
+        )
         if reason := reason or half_precision.unsupported(model, policy):
             notes.append(f"The precision is left alone, since {reason}.")
             return False

@@ -50,7 +50,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         super().__init__(*args, **kwargs)
         self.activation = keras.activations.get(activation)
         stock = keras.layers.BatchNormalization
-        self._unseen_reason = convert.unseen_reason(self, stock, convert.trusted_depth())
+        self._unseen_reason = convert.unseen_reason(self, stock)
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.src.activations import activations
 from keras.src.models import functional
 from keras.src.ops import nn, numpy
 
-from keras_fastnorm.compat import keras_api
+from keras_fastnorm.compat import hub_api, keras_api
 
 # Runs a graph: (inputs, operation_fn, call_fn).
 RUN = "_run_through_graph"
@@ -21,6 +21,11 @@ _OP_MODULES = (
     "keras.src.ops.math",
 )
 _ACTIVATIONS = "keras.src.activations.activations"
+# Those of an op that a pass reads.
+_SETTINGS = (
+    *("axis", "axes", "axis1", "axis2", "keepdims", "subscripts", "repeats", "is_causal"),
+    *("flash_attention", "attn_logits_soft_cap"),
+)
 
 
 def operation(name: str) -> type:
@@ -41,21 +46,37 @@ def is_elementwise(activation: Any) -> bool:
     """Whether it is known to do nothing but give a tensor of its input's shape and dtype."""
     function = activation.func if isinstance(activation, functools.partial) else activation
     is_own = getattr(function, "__globals__", {}).get("__name__") == _ACTIVATIONS
-    return (is_own and function is not keras.activations.glu) or function is keras.ops.gelu
+    return (
+        (is_own and function is not keras.activations.glu)
+        or function is keras.ops.gelu
+        or hub_api.is_gelu(function)
+    )
 
 
-def symbolic_call(function: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any], Any] | None:
-    """The one op that a call on `KerasTensor`s stands for, that op's tensors, and the result."""
+class SymbolicCall(NamedTuple):
+    operation: Any
+    args: tuple[Any, ...]
+    options: dict[str, Any]  # its settings and its keyword arguments
+    tensors: list[Any]
+    result: Any
+
+
+def symbolic_call(function: Any, args: Any, kwargs: Any) -> SymbolicCall | None:
+    """The one op that a call on `KerasTensor`s stands for."""
     try:
         if isinstance(function, keras.Operation):  # calling it would add a node to it
-            tensors = [x for x in keras.tree.flatten([args, kwargs]) if hasattr(x, "sparse")]
-            return function, tensors, function.compute_output_spec(*args, **kwargs)
-        result = function(*args, **kwargs)
-        node = last_node(keras.tree.flatten(result)[0]._keras_history.operation)
+            op, result = function, function.compute_output_spec(*args, **kwargs)
+        else:
+            result = function(*args, **kwargs)
+            node = last_node(keras.tree.flatten(result)[0]._keras_history.operation)
+            if any(x._keras_history.operation is not None for x in node.input_tensors):
+                return None
+            op, args, kwargs = node.operation, node.arguments.args, node.arguments.kwargs
     except Exception:  # the real call will tell the user
         return None
-    is_one = all(x._keras_history.operation is None for x in node.input_tensors)
-    return (node.operation, node.input_tensors, result) if is_one else None
+    tensors = [x for x in keras.tree.flatten([args, kwargs]) if isinstance(x, keras.KerasTensor)]
+    settings = {name: x for name, x in vars(op).items() if name in _SETTINGS}
+    return SymbolicCall(op, tuple(args), settings | kwargs, tensors, result)
 
 
 def inner_graph(model: keras.Layer) -> keras.Function | None:
@@ -145,22 +166,22 @@ def needs_only_its_call(layer: Any, arguments: Any, tensor: Any, types: list[Any
     """
     (args, kwargs), graph = arguments, graph_of(layer)
     positional, floats = keras.tree.flatten(args), [t for _, t in types if "float" in t]
-    if not args or any([x is not tensor and x is not None for x in positional]):
+    if any([x is not tensor and x is not None for x in positional]):
         return False
     if len(layer._call_context_args) > 1 or any([t != layer.input_dtype for t in floats]):
         return False
     if not getattr(layer.compute_mask, "_is_default", False) and layer.supports_masking:
         return False
-    if any([name.endswith("mask") and x is not None for name, x in kwargs.items()]):
+    if kwargs.get("mask") is not None:
         return False
     if graph is not None:
         is_plain = len(args) == 1 and kwargs.keys() <= {"training", "mask"}
         return is_plain and _fit(graph, args[0], types)
-    if args[0] is tensor:
-        return keras_api.accepts(layer, *types[0])
     # With a list, a `call` that takes masks would get a list of Nones.
     masked = any([name.endswith("mask") for name in layer._call_signature.parameters])
-    return not masked and not layer.input_spec
+    if masked and any([type(x) in (list, tuple, dict) for x in (*args, *kwargs.values())]):
+        return False
+    return not layer.input_spec or (args[:1] == (tensor,) and keras_api.accepts(layer, *types[0]))
 
 
 def _fit(graph: keras.Function, given: Any, types: list[Any]) -> bool:
@@ -180,6 +201,10 @@ def pack_outputs(graph: keras.Function, flat: list[Any], unpack: bool = False) -
     """With `unpack`, as a model gives them."""
     outputs = keras.tree.pack_sequence_as(graph._outputs_struct, flat)
     return functional.unpack_singleton(outputs) if unpack else outputs
+
+
+def has_one_output(graph: keras.Function) -> bool:
+    return isinstance(functional.unpack_singleton(graph._outputs_struct), keras.KerasTensor)
 
 
 def input_structure(graph: keras.Function) -> Any:

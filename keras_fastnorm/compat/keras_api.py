@@ -75,6 +75,11 @@ def is_stock(function: object) -> bool:
     return module.startswith(("keras.", "keras_fastnorm."))
 
 
+def is_inherited(model: keras.Model, name: str) -> bool:
+    """Whether its class has `keras.Model`'s own method of that name, or none."""
+    return getattr(type(model), name, None) is getattr(keras.Model, name, None)
+
+
 def call_context() -> Any:
     """What holds `training` for the layers being called on this thread, or None."""
     return global_state.get_global_attribute(_CALL)
@@ -162,15 +167,21 @@ def accepts(layer: keras.Layer, shape: Any, dtype: str) -> bool:
     return True
 
 
+def only_passes_masks(layer: keras.Layer) -> bool:
+    """Whether it gives its output its input's mask, and does nothing else with that."""
+    is_default = getattr(layer.compute_mask, "_is_default", False)
+    return layer.supports_masking and is_default and "mask" not in layer._call_signature.parameters
+
+
 def has_weights(layer: keras.Layer, at_any_depth: bool = False) -> bool:
     own = bool(layer._trainable_variables or layer._non_trainable_variables)
     return own or (at_any_depth and any([has_weights(x, True) for x in layer._layers]))
 
 
-def derives_from_a_base(cls: type) -> bool:
-    """Whether the nearest of Keras' classes above it has no `call` that computes anything."""
+def derives_from_a_base(cls: type, others: Sequence[type]) -> bool:
+    """Whether the nearest of Keras' classes above it computes nothing, or is one of `others`."""
     nearest = next(base for base in cls.__mro__ if base.__module__.startswith("keras."))
-    return nearest.__name__ in ("Layer", "Model", "Functional", "Sequential")
+    return nearest in others or nearest.__name__ in ("Layer", "Model", "Functional", "Sequential")
 
 
 def came_from_config(layer: keras.Layer) -> bool:
@@ -250,6 +261,13 @@ def unknown_option(layer: keras.Layer, cls: type) -> str:
         if not known and getattr(layer, name, parameter.default) != parameter.default:
             return name
     return ""
+
+
+def lora_of(layer: keras.Layer) -> tuple[keras.Variable, keras.Variable, float] | None:
+    """A and B, and the factor of their product, which a layer adds to its stored kernel."""
+    if not getattr(layer, "lora_enabled", False):
+        return None
+    return layer.lora_kernel_a, layer.lora_kernel_b, layer.lora_alpha / layer.lora_rank
 
 
 def stored_kernel(layer: keras.Layer) -> keras.Variable:

@@ -113,6 +113,10 @@ def spans_workers(strategy: Any) -> bool:
     return bool(strategy.extended._in_multi_worker_mode())
 
 
+def has_replicas(model: keras.Model) -> bool:
+    return getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1) > 1
+
+
 def strategy_scope(model: keras.Model) -> Any:
     strategy = getattr(model, "distribute_strategy", None)
     return contextlib.nullcontext() if strategy is None else strategy.scope()

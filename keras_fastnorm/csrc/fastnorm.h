@@ -25,7 +25,8 @@ enum {
   FASTNORM_FLOAT16,
   FASTNORM_BFLOAT16,
   FASTNORM_OTHER_DTYPE,
-  FASTNORM_UINT8
+  FASTNORM_UINT8, /* or bool */
+  FASTNORM_INT32  /* or uint32 */
 };
 
 typedef struct {
@@ -148,7 +149,7 @@ typedef struct {
 } fastnorm_elementwise;
 
 /* An input that is elementwise(x) * gate, and is never made whole. The gate is [count, channels],
- * or null. */
+ * or has x's shape, or is null. */
 typedef struct {
   const fastnorm_tensor *x, *gate;
   fastnorm_elementwise elementwise;
@@ -215,6 +216,74 @@ int fastnorm_conv_input_gradient(const fastnorm_conv* conv, const fastnorm_tenso
 int fastnorm_conv_weight_gradient(const fastnorm_conv* conv, const fastnorm_prologue* x,
                                   const fastnorm_tensor* dy, const fastnorm_tensor* dweights,
                                   const fastnorm_tensor* dbias, fastnorm_error* error);
+
+/* A dropout mask, as a framework draws it. The generator is "philox" for TensorFlow's and
+ * "threefry" for JAX's, and then the state is a seed of two int32. With "bits" it is uint8, and has
+ * a bit for each element, the lowest first. `keep` is 1 - rate, rounded once. */
+typedef struct {
+  const fastnorm_tensor* state;
+  const char* generator;
+  float rate, keep;
+} fastnorm_noise;
+
+/* y = (kept ? x / keep : 0) + residual. The residual may be null. */
+int fastnorm_dropout(const fastnorm_prologue* x, const fastnorm_noise* noise,
+                     const fastnorm_tensor* residual, const fastnorm_tensor* y,
+                     fastnorm_error* error);
+
+/* y = dropout(softmax(seen ? q k^T * scale + bias : fill)) v, for float32. The scores are [batch,
+ * heads, queries, keys], and are never made whole. A key is seen if no mask rules it out, and if it
+ * is `causal`, only up to the query's own index. */
+typedef struct {
+  /* [batch, tokens, heads, width]. Equal runs of q's heads may share one of k's and v's. */
+  const fastnorm_tensor *q, *k, *v;
+  const fastnorm_tensor *bias, *masks[4]; /* each broadcasts to the scores, or is null */
+  fastnorm_noise noise;                   /* with a null state for no dropout */
+  float scale, fill;
+  bool causal;
+  bool zeroes_unseen; /* whether unseen keys get a weight of 0 even where no key is seen */
+} fastnorm_attention;
+
+int fastnorm_attention_forward(const fastnorm_attention* attention, const fastnorm_tensor* y,
+                               fastnorm_error* error);
+int fastnorm_attention_backward(const fastnorm_attention* attention, const fastnorm_tensor* dy,
+                                const fastnorm_tensor* dq, const fastnorm_tensor* dk,
+                                const fastnorm_tensor* dv, fastnorm_error* error);
+/* The gradient of a bias that has the scores' whole shape. */
+int fastnorm_attention_score_gradient(const fastnorm_attention* attention,
+                                      const fastnorm_tensor* dy, const fastnorm_tensor* dscores,
+                                      fastnorm_error* error);
+
+/* The sparse cross-entropy of the logits x * weights + bias, which are never made whole. All is
+ * float32. y is [the labels' shape, 2], and holds each loss and the first likeliest class. */
+typedef struct {
+  const fastnorm_tensor *x, *weights, *bias; /* the bias may be null */
+  const fastnorm_tensor* labels;             /* in x's shape without its last axis */
+  bool transposed;                           /* whether the weights are [classes, width] */
+  bool skips_other_labels; /* whether a label that is no class has a loss of 0, or is an error */
+  float least, most;       /* a loss is clipped to these */
+} fastnorm_head;
+
+/* Each may be null. */
+typedef struct {
+  const fastnorm_tensor *dx, *dweights, *dbias;
+} fastnorm_head_gradients;
+
+/* The gradients of the sum of the losses times these factors. */
+typedef struct {
+  const fastnorm_tensor* factors;
+  fastnorm_head_gradients gradients;
+} fastnorm_head_guess;
+
+/* It also writes a guess, for `factors` in the labels' shape. */
+int fastnorm_head_forward(const fastnorm_head* head, const fastnorm_tensor* factors,
+                          const fastnorm_tensor* y, const fastnorm_head_guess* guess,
+                          fastnorm_error* error);
+/* Scales the guess if the losses' part of dy is a multiple of its factors, and else computes the
+ * logits again. A gradient may be the buffer of its guess. */
+int fastnorm_head_backward(const fastnorm_head* head, const fastnorm_tensor* dy,
+                           const fastnorm_head_guess* guess,
+                           const fastnorm_head_gradients* gradients, fastnorm_error* error);
 
 /* An optimizer's passes over many float32 variables at once, in place. */
 

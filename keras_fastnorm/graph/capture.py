@@ -11,18 +11,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import guards, reading, subclassed
+from keras_fastnorm.graph import functions, guards, reading, subclassed
 from keras_fastnorm.graph.guards import Guard
-from keras_fastnorm.graph.reading import Slot
 from keras_fastnorm.graph.recorder import Break, Lazy, NotDry, Recorder
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import dtype_of, known
 from keras_fastnorm.patching import undo_log
 
-_CONSTANTS = (int, float, bool, str, type(None), type(Ellipsis))
 _MOST_READINGS = 16  # of one layer: training and inference, on a few shapes
 _local = threading.local()
 
@@ -35,6 +34,7 @@ class Capture(Recorder):
         self._watched = guards.watcher_of_all()
         # The lines at which the innermost `call` of a user's has needed real tensors.
         self._cuts: set[tuple[str, int]] | None = None
+        self._following: keras.Layer | None = None  # whose `call` that is
 
     def run(self, body: Callable[..., Any], *args: Any) -> Any:
         """Gives the real result of `body`, which makes its calls through this."""
@@ -78,11 +78,7 @@ class Capture(Recorder):
             self.frames.pop()
         if self.dry:
             raise NotDry
-        args, kwargs = self.real(args), self.real(kwargs)
-        if self.autocast is None:
-            result = callee(*args, **kwargs)
-        else:
-            result = self._call_noting_depth(callee, args, kwargs, has_weights)
+        result = self._call_now(callee, args, kwargs, has_weights)
         self._watched = guards.watcher_of_all()
         return result
 
@@ -99,9 +95,10 @@ class Capture(Recorder):
                 return target
         return self.call_stock(in_place, (target, other), {})
 
-    def _call_noting_depth(self, callee: Any, args: Any, kwargs: Any, has_weights: bool) -> Any:
-        autocast = self.autocast
-        assert autocast is not None
+    def _call_now(self, callee: Any, args: Any, kwargs: Any, has_weights: bool) -> Any:
+        args, kwargs, autocast = self.real(args), self.real(kwargs), self.autocast
+        if autocast is None:
+            return callee(*args, **kwargs)
         given = [x for x in keras.tree.flatten([args, kwargs]) if keras.ops.is_tensor(x)]
         is_deep = not any([autocast.is_raw(x) for x in given if "float" in dtype_of(x)])
         before, autocast.is_deep = autocast.is_deep, is_deep and bool(given)
@@ -118,31 +115,52 @@ class Capture(Recorder):
 
     def _call_function(self, function: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
         given: list[Any] = []
-        if not reading.is_keras_function(function):
+        if not functions.is_known(function):
             return ""
-        arguments = _with_slots((args, kwargs), given)
+        arguments, variables = functions.with_slots((args, kwargs), given), {}
         for index, x in enumerate(given):
             if isinstance(x, keras.Variable):
                 self.before_variable(x)
-                given[index] = keras_api.autocast_tensor(x)
+                variables[index], given[index] = x, keras_api.autocast_tensor(x)
                 if self.autocast is not None:
                     self.autocast.note_deep(given[index])
-        operands = self.operands(given)
-        found = operands and reading.read_function(
-            function, arguments, tuple([x.type for x in operands])
-        )
-        return (self.record(function, found, operands),) if found and operands else ""
+        operands = self.operands(given, with_masks=True)
+        if operands is None and not all(
+            [isinstance(x, np.ndarray) or keras.ops.is_tensor(x) for x in given]
+        ):
+            return ""
+        operands = operands or []
+        types = tuple([x.type for x in operands])
+        if function is keras.ops.cast and operands and _changes_nothing(types[0][1], arguments):
+            return (given[0],)
+        found = functions.read(function, arguments, types) if operands else None
+        # A view may be the same object as its operand, and so have that one's mask.
+        if found and (found.template.is_fresh or all([x.mask is None for x in operands])):
+            self._variables |= {operands[index].id: x for index, x in variables.items()}
+            if self._following is not None:
+                self._callers[len(self._calls)] = self._following
+            return (self.record(function, found, operands),)
+        if self.dry or self.frames is not None or any([self.is_pending(x) for x in given]):
+            return ""
+        # It reads nothing that has been put off, so the graph can go on.
+        return (self._call_now(function, args, kwargs, False),)
 
     def _call_layer(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
-        guard = self._guard(layer)
+        guard, is_softmax = self._guard(layer), layer.__class__ is keras.layers.Softmax
+        mask = kwargs["mask"] if "mask" in kwargs else None  # noqa: SIM401
+        if is_softmax and len(args) == 2 and "mask" not in kwargs:
+            args, kwargs = args[:1], {**kwargs, "mask": args[1]}
         if guard.watched or not layer.built or len(args) != 1:
             return guard.watched
         if type(layer) in reading.WITH_KERNELS and not undo_log.is_changed(layer, "call"):
             return ""
-        if "mask" in kwargs and kwargs["mask"] is not None:
+        if mask is not None and not (is_softmax and self.frames is None):
             return "is given a mask"
         training = keras_api.training_for(layer, kwargs, self._call_context)
-        return self._record_layer(guard, args[0], kwargs, training, False)
+        found = self._record_layer(guard, args[0], kwargs, training, False)
+        if mask is not None and type(found) is not str:
+            found[0].mask = mask  # as Keras passes on one that was given by name
+        return found
 
     def _enter(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
         """Does what `Layer.__call__` would for inputs with no masks, and follows the `call`."""
@@ -156,13 +174,15 @@ class Capture(Recorder):
         if not can_follow or not layer.built or guards.watcher(layer):
             return ""
         given: list[Any] = []
-        arguments = _with_slots((args, kwargs), given)
+        arguments = functions.with_slots((args, kwargs), given)
         operands = self.operands(given)
         types = [(known(x.type[0]), x.type[1]) for x in operands or ()]
-        if not operands or not graph_api.needs_only_its_call(layer, arguments, Slot.TENSOR, types):
+        if not operands or not graph_api.needs_only_its_call(
+            layer, arguments, functions.Slot.TENSOR, types
+        ):
             return ""
         del operands
-        args, kwargs = reading.filled(arguments, iter(given))
+        args, kwargs = functions.filled(arguments, iter(given))
         with self._inside(layer):
             training = keras_api.training_for(layer, kwargs, self._call_context)
             if graph is not None:
@@ -173,7 +193,9 @@ class Capture(Recorder):
 
     def follow(self, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
         """Runs the `call` of a user's layer."""
-        before, self._cuts = self._cuts, set()
+        before, self._cuts, self._following = (self._cuts, self._following), set(), layer
+        if not self.dry:
+            undo_log.record_of(layer).last = None
         try:
             return subclassed.call(self, type(layer).call, (layer, *args), kwargs)
         except Exception as error:
@@ -183,7 +205,7 @@ class Capture(Recorder):
         finally:
             if not self.dry:
                 undo_log.memory(layer)["cuts"] = self._cuts
-            self._cuts = before
+            self._cuts, self._following = before
 
     def _before_running(self) -> None:
         if self._cuts is not None:
@@ -215,16 +237,21 @@ class Capture(Recorder):
         for name in kwargs:
             if name != "training" and kwargs[name] is not None:
                 form, given = (*form, name), [*given, kwargs[name]]
-        if training.__class__ not in _CONSTANTS:
+        if training.__class__ not in reading.CONSTANTS:
             return "it is given a tensor as `training`"
         if isinstance(layer, keras.layers.BatchNormalization):
             self.before_norm(layer, bool(training) and layer.trainable)
-        operands = self.operands(given, is_called)
+        passes_mask = guard.passes_masks and len(given) == 1 and not is_called
+        operands = self.operands(given, is_called or passes_mask)
         if not operands:
             return "its input is not a dense tensor" if is_called else "is given a masked tensor"
         key = form, tuple([x.type for x in operands]), training, is_called
         found: Any = guard.memo[key] if key in guard.memo else _read(guard, key)
-        return found if type(found) is str else (self.record(layer, found, operands),)
+        if type(found) is str:
+            return found
+        result = self.record(layer, found, operands)
+        result.mask = operands[0].mask if passes_mask else None
+        return (result,)
 
     def _guard(self, layer: keras.Layer) -> Any:
         if self.frames is not None:  # the compiler makes guards of its own from what is read
@@ -268,34 +295,29 @@ class Capture(Recorder):
         return [values[id(tensor)] for tensor in graph.outputs]
 
 
+def _changes_nothing(dtype: str, arguments: Any) -> bool:
+    """Of a cast, which then gives the tensor itself."""
+    args, kwargs = arguments
+    return args[:1] == (functions.Slot.TENSOR,) and [*args[1:], *kwargs.values()] == [dtype]
+
+
 def _read(guard: Guard, key: Any) -> reading.Reading | str:
     layer, (form, types, training, is_called) = guard.layer, key
-    if not is_called and any([dtype != layer.compute_dtype for _, dtype in types]):
+    dtypes = [dtype for _, dtype in types[:1]] + [
+        t for _, t in types[1:] if "mask" not in form or "float" in t
+    ]
+    if not is_called and any([dtype != layer.compute_dtype for dtype in dtypes]):
         found: reading.Reading | str = f"computes in {layer.compute_dtype}"
     else:
         found = reading.read_layer(layer, form, types, training)
     if not is_called and not isinstance(found, str) and found.touches_more:
         found = "runs code of its own"
-    if not getattr(layer, "lora_enabled", False):  # whose kernel is computed in each call
+    is_dense = isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense)
+    if is_dense or not keras_api.lora_of(layer):  # else its kernel is computed in each call
         if len(guard.memo) >= _MOST_READINGS:
             guard.memo.clear()
         guard.memo[key] = found
     return found
-
-
-def _with_slots(arguments: Any, operands: list[Any]) -> Any:
-    """With a `Slot` for all that is not a plain constant. Those are added to `operands`."""
-    cls = type(arguments)
-    if cls is dict:
-        return {name: _with_slots(x, operands) for name, x in arguments.items()}
-    if isinstance(arguments, list | tuple) and not hasattr(arguments, "_fields"):
-        items = [_with_slots(x, operands) for x in arguments]
-        return items if isinstance(arguments, list) else tuple(items)
-    ends = (arguments.start, arguments.stop, arguments.step) if cls is slice else (arguments,)
-    if all([type(x) in _CONSTANTS for x in ends]):
-        return arguments
-    operands.append(arguments)
-    return Slot.TENSOR
 
 
 @BACKEND.constant

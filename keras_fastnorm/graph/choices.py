@@ -77,7 +77,8 @@ def of_run(run: Run) -> list[Choice]:
         main = next((step for step in own if step.forward), own[-1])
         dtype = main.node.outputs[0].dtype
         if call in hosts:
-            return Choice(Route(main.route.name), (), callees[hosts[call]], None, dtype, program)
+            host = run.callers.get(hosts[call], callees[hosts[call]])
+            return Choice(Route(main.route.name), (), host, None, dtype, program)
         route = main.route if main.forward else max((s.route for s in own), key=lambda r: r.reason)
         return Choice(route, tuple(labels[call]), None, stops.get(call), dtype, program)
 

@@ -36,8 +36,12 @@ def choices_under(layer: keras.Layer, context: Context) -> dict[int, Choice]:
                 found = _call(capture, layer, inputs)
     if isinstance(found, str):
         return {id(layer): Choice(Route("stock", found))}
-    pairs = (zip(run.callees, choices.of_run(run), strict=True) for run in capture.runs)
-    return {id(callee): choice for each in pairs for callee, choice in each}
+    by_id = {}
+    for run in capture.runs:
+        by_call = choices.of_run(run)
+        by_id |= dict(zip(map(id, run.callees), by_call, strict=True))
+        by_id |= {id(caller): by_call[call] for caller, call in run.notable()}
+    return by_id
 
 
 def _call(capture: Capture, layer: keras.Layer, inputs: list[Any]) -> Any:

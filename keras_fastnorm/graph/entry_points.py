@@ -7,7 +7,7 @@ import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import subclassed
+from keras_fastnorm.graph import losses, subclassed
 from keras_fastnorm.graph.capture import Capture
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.patching import undo_log
@@ -47,7 +47,12 @@ def run_graph(
         stock = undo_log.stock(graph, graph_api.RUN)
         return stock(inputs, operation_fn=operation_fn, call_fn=call_fn)
     capture = Capture(graph)
-    outputs = capture.run(capture.run_graph, graph, flat, graph_api.passed_by(operation_fn))
+    outputs = capture.run(
+        losses.ending_in_loss(graph, capture, capture.run_graph),
+        graph,
+        flat,
+        graph_api.passed_by(operation_fn),
+    )
     return graph_api.pack_outputs(graph, outputs)
 
 
@@ -63,4 +68,4 @@ def users_call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     if is_symbolic or subclassed.why_not_captured(layer):
         return stock(*args, **kwargs)
     capture = Capture(layer)
-    return capture.run(capture.follow, layer, args, kwargs)
+    return capture.run(losses.ending_in_loss(layer, capture, capture.follow), layer, args, kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import graph_api, keras_api
+from keras_fastnorm.compat import graph_api, hub_api, keras_api
 from keras_fastnorm.patching import undo_log
 
 _METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
@@ -24,7 +24,8 @@ def alteration(layer: keras.Layer) -> str:
 
 def watcher(layer: keras.Layer) -> str:
     """Why someone would notice if the layer were not called. It reads on from the layer's name."""
-    if undo_log.is_foreign(layer, "call") or not keras_api.is_stock(type(layer).__call__):
+    is_stock = keras_api.is_stock(call := type(layer).__call__) or hub_api.is_input_check(call)
+    if undo_log.is_foreign(layer, "call") or not is_stock:
         return "has had its `call` wrapped or replaced"
     return "has a hook" if BACKEND.is_hooked(layer) else graph_api.observer(layer)
 
@@ -48,6 +49,7 @@ class Guard:
         self.layer, self.memo = layer, dict[Any, Any]()
         self.altered = alteration(layer)
         self.watched = watcher(layer) or self.altered
+        self.passes_masks = keras_api.only_passes_masks(layer)
         names = [name for name in _METHODS if hasattr(type(layer), name)]
         self._methods_of = operator.attrgetter("__mro__", *names)
         self._methods = self._methods_of(type(layer))
@@ -74,4 +76,5 @@ class Unguarded:
     def __init__(self, layer: keras.Layer) -> None:
         self.layer, self.altered = layer, alteration(layer)
         self.watched = watcher(layer) or self.altered
+        self.passes_masks = False
         self.memo: dict[Any, Any] = {}

@@ -25,6 +25,7 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     weights: tuple[int, ...]  # the inputs that are variables
     size: int  # how many values it numbers
+    notable: tuple[int, ...]  # the calls that a pass has named, or has given a reason
     raw: frozenset[int] = frozenset()  # as the precision pass found them
     has_casts: bool = False  # whether that pass changed anything
 
@@ -51,9 +52,10 @@ def bind(graph: Graph, target: Target, reasons: dict[int, Route]) -> Program:
         forward = kernel.forward if kernel else None
         steps.append(Step(node, forward, route, inputs, outputs, tuple(done)))
     weights = tuple(x.id for x in graph.inputs if x.is_weight)
-    return Program(
-        graph, tuple(steps), weights, 1 + max(*last_use, *(y.id for y in graph.outputs), 0)
-    )
+    notable = [note.call for note in graph.notes if note.call == note.other and note.text]
+    notable += [node.call for node in graph.nodes if getattr(node.op, "reason", "")]
+    size = 1 + max(*last_use, *(y.id for y in graph.outputs), 0)
+    return Program(graph, tuple(steps), weights, size, tuple(notable))
 
 
 def run(program: Program, values: list[Any], callees: Sequence[Any]) -> None:

@@ -1,16 +1,15 @@
-"""Reads one call of a layer or of a Keras function into nodes, as it is at this moment.
+"""Reads one call of a layer into nodes, as the layer is at this moment.
 
 What an op's reader declines becomes a node that runs Keras' own code, if that code is known to
 touch nothing else and Keras can tell its result's shape. Anything else can't be read.
 """
 
-import enum
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_fastnorm.backends import BACKEND
@@ -31,7 +30,7 @@ from keras_fastnorm.ops import (
 )
 from keras_fastnorm.ops.base import Output
 from keras_fastnorm.ops.builder import Builder, Reader
-from keras_fastnorm.ops.call import Call
+from keras_fastnorm.ops.call import Call, Operand
 from keras_fastnorm.ops.tensors import UNKNOWN, Shape, known
 
 # By exact class. `layers.py` adds its own.
@@ -51,26 +50,16 @@ EPILOGUES = tuple(cls for cls in (*activate.READERS, *add.READERS) if issubclass
 
 _DROPOUTS = ("Dropout", "SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "Identity")
 _ELEMENTWISE_LAYERS = (*_DROPOUTS, "Rescaling", "Subtract", "Average", "Maximum", "Minimum")
-_ELEMENTWISE_OPS = (
-    *("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Negative", "Maximum", "Minimum"),
-    *("Abs", "Absolute", "Clip", "Exp", "Rsqrt", "Sqrt", "Square", "Cast", "Greater", "Less"),
-    *("Elu", "HardSigmoid", "Mish", "Selu", "Sigmoid", "Softmax", "Softplus", "Tanh"),
+CONSTANTS = (int, float, bool, str, type(None), type(Ellipsis), np.float64)
+
+_FRESH = (
+    *("add", "batch_norm", "conv", "sample_norm"),
+    *("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Where", "Einsum", "Matmul"),
 )
-_MOVING_OPS = (
-    *("Concatenate", "ExpandDims", "GetItem", "Pad", "Reshape", "Split", "Squeeze", "Stack"),
-    "Transpose",
-)
-_OTHER_OPS = ("Einsum", "Matmul", "Max", "Mean", "Sum")
-_OPERATORS = operator.attrgetter("add", "sub", "mul", "truediv", "neg", "getitem")(operator)
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _accepts = BACKEND.constant(keras_api.accepts)
 
 Types = tuple[tuple[Shape, str], ...]  # each operand's shape and dtype
-
-
-class Slot(enum.Enum):
-    TENSOR = enum.auto()  # stands for an operand among a call's arguments
 
 
 class Template(NamedTuple):
@@ -82,6 +71,12 @@ class Template(NamedTuple):
     weights: tuple[int, ...]
     size: int
     is_list: bool = False  # whether the call gives a list
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its result is sure to be a new tensor, and no view of an operand."""
+        kinds = [dict(options).get("function") or kind.name for kind, options, *_ in self.nodes]
+        return any([kind in _FRESH for kind in kinds])
 
 
 class Reading(NamedTuple):
@@ -124,11 +119,14 @@ def read_layer(
         return "its input doesn't fit"
     found: Value | str = ""
     is_norm = isinstance(layer, layers.BatchNormalization)
-    if form[1:] and not is_norm:
+    masks_softmax = cls is layers.Softmax and form[1:] == ("mask",)
+    if form[1:] and not is_norm and not masks_softmax:
         return f"it is given `{form[1]}`"
     if types[0][1] != layer.compute_dtype and not is_norm:
         return f"no kernel from {types[0][1]} to {layer.compute_dtype}"
-    if cls in READERS:
+    if masks_softmax:
+        found = "has no kernel"
+    elif cls in READERS:
         with keras_api.autocast_scope(layer):  # a kernel with LoRA is computed here
             others = dict(zip(form[1:], named_inputs, strict=True))
             found = READERS[cls](builder, layer, *inputs, **others)
@@ -136,8 +134,8 @@ def read_layer(
     touches_more = activation is not None and not graph_api.is_elementwise(activation)
     if isinstance(found, Value):
         general = any([node.op.name == "general_batch_norm" for node in builder.nodes])
-        return _reading(builder, (found,), touches_more or general)
-    shape = None if touches_more or is_norm else _layer_shape(layer, form[0], types)
+        return built(builder, (found,), touches_more or general)
+    shape = None if touches_more or is_norm else _layer_shape(layer, form[0], types[:count])
     if shape is None:
         return found or "Keras can't tell its output's shape"
     call = Call(
@@ -146,33 +144,31 @@ def read_layer(
         has_weights=keras_api.has_weights(layer),
         reason=found if cls in WITH_KERNELS else "",
         unfused=found if cls in EPILOGUES else "",
+        **_as_function(layer, training, len(types)),
     )
-    return _reading(builder, builder.add(call, stock, *inputs))
+    return built(builder, builder.add(call, stock, *builder.operands))
 
 
-def read_function(function: Any, arguments: Any, types: Types) -> Reading | None:
-    """`function` is an operator, one of Keras', or an op in a graph. `arguments` have `Slot`s."""
-    template = _function_template(function, arguments, types)
-    if template is None:
-        return None
-    stock = functools.partial(_call_function, function, arguments)
-    return Reading(template, [stock, *[None] * (template.size - len(types) - 1)])
+def of_call(call: Call, function: Callable[..., Any], types: Types) -> Reading:
+    """One node that runs a function of ours."""
+    builder = Builder(types, None)
+    return built(builder, builder.add(call, builder.constant(function), *builder.operands))
 
 
-def is_keras_function(function: Any) -> bool:
-    is_keras = graph_api.is_function_or_operation(function)
-    return is_keras or any([function is each for each in _OPERATORS])
-
-
-def filled(arguments: Any, operands: Any) -> Any:
-    """With the next of an iterator's operands for each `Slot`."""
-    if arguments is Slot.TENSOR:
-        return next(operands)
-    if type(arguments) is dict:
-        return {name: filled(x, operands) for name, x in arguments.items()}
-    if type(arguments) in (list, tuple):
-        return type(arguments)([filled(x, operands) for x in arguments])
-    return arguments
+def _as_function(layer: keras.Layer, training: Any, count: int) -> dict[str, Any]:
+    """What a pass may know of a layer's own call on `count` tensors, as attributes of a `Call`."""
+    cls, operands = type(layer), tuple([Operand(place) for place in range(count)])
+    if cls is layers.Softmax:
+        axis = layer.axis if isinstance(layer.axis, int | None) else tuple(layer.axis)
+        return activate.softmax_call(axis, operands[1] if count > 1 else None)
+    if cls is layers.Activation and layer.activation is keras.activations.softmax:
+        return activate.softmax_call()
+    if cls is layers.Dropout and tensors.is_number(layer.rate):
+        if not training or layer.rate == 0:
+            return {"function": "Identity"}
+        if layer.noise_shape is None and 0 < layer.rate < 1 and hasattr(layer, "seed_generator"):
+            return {"function": "Dropout", "options": (("rate", float(layer.rate)),)}
+    return {"function": "Multiply", "arguments": operands} if cls is layers.Multiply else {}
 
 
 def _call_layer(layer: Any, form: tuple[str, ...], options: Any, *operands: Any) -> Any:
@@ -183,12 +179,7 @@ def _call_layer(layer: Any, form: tuple[str, ...], options: Any, *operands: Any)
         return type(layer).call(layer, first, **others, **options)
 
 
-def _call_function(function: Any, arguments: Any, *operands: Any) -> Any:
-    args, kwargs = filled(arguments, iter(operands))
-    return function(*args, **kwargs)
-
-
-def _reading(builder: Builder, results: tuple[Value, ...], touches_more: bool = False) -> Reading:
+def built(builder: Builder, results: tuple[Value, ...], touches_more: bool = False) -> Reading:
     nodes = [(type(n.op), tuple(vars(n.op).items()), n.inputs, n.outputs) for n in builder.nodes]
     inputs = [x for node in builder.nodes for x in node.inputs if x and x.dtype != OBJECT]
     weights = tuple([x.id for x in inputs if builder.values[x.id] is not None])
@@ -218,50 +209,3 @@ def _layer_shape(layer: keras.Layer, first: str, types: Types) -> Shape | None:
     alike = all(shape[:1] == shapes[0][:1] for shape in shapes) and cls is not layers.Concatenate
     result = tuple(UNKNOWN if n is None else int(n) for n in found)
     return (*shapes[0][:1], *result[1:]) if alike else result
-
-
-_templates: dict[Any, Template | None] = {}
-
-
-@BACKEND.constant
-def _function_template(function: Any, arguments: Any, types: Types) -> Template | None:
-    """Keras tells which op a function stands for when that is called on symbolic tensors."""
-    key = function, repr(arguments), types
-    if key not in _templates:
-        if len(_templates) > 4096:
-            _templates.clear()
-        template = _templates[key] = _read_symbolic_call(function, arguments, types)
-        return template
-    return _templates.get(key)
-
-
-def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Types) -> Any:
-    if len({dtype for _, dtype in types}) != 1 or types[0][1] not in _FLOATS:
-        return None  # the backends promote dtypes in different ways
-    inputs = [keras.KerasTensor(known(shape), dtype) for shape, dtype in types]
-    found = graph_api.symbolic_call(function, *filled(arguments, iter(inputs)))
-    if found is None:
-        return None
-    operation, operands, result = found
-    name, builder = type(operation).__name__, Builder(types, None)
-    stock, outputs = builder.constant(None), keras.tree.flatten(result)
-    read: Value | str = ""
-    if type(operation) in READERS and list(map(id, operands)) == list(map(id, inputs)):
-        read = READERS[type(operation)](builder, operation, *builder.operands)
-    if isinstance(read, Value):
-        return _reading(builder, (read,)).template
-    is_epilogue = type(operation) in (*activate.READERS, *add.READERS)
-    elementwise = is_epilogue or name in _ELEMENTWISE_OPS
-    is_known = elementwise or name in (*_MOVING_OPS, *_OTHER_OPS)
-    if not is_known or any("64" in y.dtype and y.dtype != types[0][1] for y in outputs):
-        return None
-    shapes = [tuple(UNKNOWN if n is None else int(n) for n in y.shape) for y in outputs]
-    if elementwise:
-        shapes = [tensors.broadcast(*(shape for shape, _ in types)) or shapes[0]]
-    call = Call(
-        results=tuple(Output(shape, y.dtype) for shape, y in zip(shapes, outputs, strict=True)),
-        moves_data=name in _MOVING_OPS,
-        unfused=read if is_epilogue else "",
-    )
-    template = _reading(builder, builder.add(call, stock, *builder.operands)).template
-    return template._replace(is_list=isinstance(result, list | tuple))

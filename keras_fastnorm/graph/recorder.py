@@ -19,7 +19,6 @@ from keras_fastnorm.patching import undo_log
 
 # The change that tells a layer's graphs to take no kernel of ours.
 NO_KERNELS = "no kernels"
-_FRESH = ("add", "batch_norm", "conv", "sample_norm")
 
 
 class NotDry(Exception):
@@ -29,11 +28,12 @@ class NotDry(Exception):
 class Lazy:
     """The result of a recorded call. It never reaches a framework or a user's objects."""
 
-    __slots__ = ("__weakref__", "id", "tensor", "type")
+    __slots__ = ("__weakref__", "id", "mask", "tensor", "type")
 
     def __init__(self, index: int, shape: Shape, dtype: str) -> None:
         self.id, self.type = index, (shape, dtype)
         self.tensor: Any = None  # until it has been computed
+        self.mask: Any = None  # the Keras mask that the tensor has, or will get
 
 
 class Break(NamedTuple):
@@ -50,6 +50,11 @@ class Run(NamedTuple):
     program: Program
     callees: list[Any]  # the layer or the function of each call
     ended_by: Break | None
+    callers: dict[int, Any]  # by their calls, the layers whose `call` has called functions
+
+    def notable(self) -> list[tuple[Any, int]]:
+        """Those layers, with the calls where a pass has found work of ours written out."""
+        return [(self.callers[call], call) for call in self.program.notable if call in self.callers]
 
 
 class Recorder:
@@ -72,6 +77,8 @@ class Recorder:
     def _reset(self) -> None:
         self._calls: list[tuple[Template, tuple[int, ...], int]] = []
         self._callees: list[Any] = []
+        self._callers: dict[int, Any] = {}
+        self._variables: dict[int, Any] = {}  # by the ids of the values that were read from them
         self._values: list[Any] = [self.autocast and self.autocast.scale]  # by their ids
         self._inputs: list[int] = []
         self._operands: dict[int, Lazy] = {}  # the real ones, by their tensors' ids
@@ -79,29 +86,29 @@ class Recorder:
         self._norms: dict[int, bool] = {}  # by their ids, whether they are to be updated
 
     def operands(self, given: Sequence[Any], with_masks: bool = False) -> list[Lazy] | None:
-        """None unless all are plain tensors. Only a layer's own `__call__` passes a mask on."""
+        """None unless all are plain tensors."""
         found = []
         for x in given:
             if x.__class__ is not Lazy or x.tensor is not None:
-                x = self._input(x.tensor if x.__class__ is Lazy else x, with_masks)
-                if x is None:
-                    return None
+                x = self._input(x.tensor if x.__class__ is Lazy else x)
+            if x is None or (x.mask is not None and not with_masks):
+                return None
             found += [x]
         return found
 
-    def _input(self, x: Any, with_masks: bool) -> Lazy | None:
+    def _input(self, x: Any) -> Lazy | None:
         key = id(x) if self.frames is None else len(self._values)  # a compiler's have no ids
         if key not in self._operands:
             if self.dry and isinstance(x, keras.KerasTensor):
                 shape = x.shape if tensors.is_dense(x) else None
             else:
                 plain = keras.ops.is_tensor(x) and tensors.is_dense(x)
-                plain = plain and (with_masks or keras_api.get_mask(x) is None)
                 shape = BACKEND.shape_of(x) if plain else None
             if shape is None:
                 return None
             index = len(self._values)
             self._operands[key] = Lazy(index, named(shape, index), tensors.dtype_of(x))
+            self._operands[key].mask = None if self.dry else keras_api.get_mask(x)
             self._inputs.append(index)
             self._values.append(x)
         return self._operands[key]
@@ -134,11 +141,15 @@ class Recorder:
         """Which call gives a pending result."""
         return sum([start <= result.id for _, _, start in self._calls]) - 1
 
+    @staticmethod
+    def is_pending(value: Any) -> bool:
+        return value.__class__ is Lazy and value.tensor is None
+
     def is_unread(self, result: Lazy) -> bool:
         """Whether it is pending, will have memory of its own, and is no other call's operand."""
         for template, operands, start in reversed(self._calls if result.tensor is None else ()):
             if start <= result.id:
-                return any(kind.name in _FRESH for kind, *_ in template.nodes)
+                return template.is_fresh
             if result.id in operands:
                 break
         return False
@@ -175,19 +186,22 @@ class Recorder:
         """Runs what has been recorded. Its outputs are the results that Python still holds."""
         calls, callees, values, inputs = self._calls, self._callees, self._values, self._inputs
         live = self._live()
+        callers, variables = self._callers, self._variables
         precision = self._precision(is_last) if calls else None
         self._reset()
         if not calls:
             return
         self._before_running()
-        context, learning = self._context([values[index] for index in inputs])
+        context, learning = self._context(
+            [variables[i] if i in variables else values[i] for i in inputs]
+        )
         route = "stock" if undo_log.is_changed(self.owner, NO_KERNELS) else kernels.forced()
         outputs = tuple(sorted({y.id for y in live}))
         key = compiler.Key(
             tuple(calls), outputs, tuple(inputs), learning, context, route, precision
         )
         found = compiler.compile_calls(key) if self.dry else compiler.program_for(self.owner, key)
-        self._note(Run(found, callees, ended_by))
+        self._note(Run(found, callees, ended_by, callers))
         if not self.dry:
             program.run(found, values, callees)
         if self.autocast is not None and found.has_casts:
@@ -197,6 +211,9 @@ class Recorder:
             y.tensor = keras.KerasTensor(known(shape), dtype) if self.dry else values[y.id]
             if self.autocast is not None and y.id not in found.raw:
                 self.autocast.note_deep(y.tensor)
+        for y in live:
+            if y.mask is not None and not self.dry:
+                keras_api.set_mask(y.tensor, y.mask.tensor if y.mask.__class__ is Lazy else y.mask)
 
     def _before_running(self) -> None:
         pass
@@ -226,4 +243,4 @@ class Recorder:
         if self.dry:
             self.runs.append(run)
         elif not BACKEND.is_compiling():
-            undo_log.note_run(run, run.callees)
+            undo_log.note_run(run, run.callees, run.notable())

@@ -7,14 +7,14 @@ from keras.layers import BatchNormalization
 
 from keras_fastnorm import optimizers
 from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import choices, dry_run, guards, reading, subclassed
+from keras_fastnorm.graph import choices, dry_run, guards, losses, reading, subclassed
 from keras_fastnorm.graph.choices import Choice
 from keras_fastnorm.graph.recorder import NO_KERNELS
 from keras_fastnorm.graph.summary import CAPTURED, Finding, Report
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.ops.windows import SMALL_MAP
 from keras_fastnorm.patching import half_precision, held_optimizers, traces, undo_log
-from keras_fastnorm.patching.convert import check_model, trusted_depth, unseen_reason
+from keras_fastnorm.patching.convert import check_model, unseen_reason
 
 _MOST_LINES = 3  # at which a `call` is cut, in one note
 
@@ -36,6 +36,7 @@ def report(model: keras.Layer) -> Report:
     check_model(model)
     findings = findings_of(model)
     notes = [*_capture_notes(model), *traces.notes(model), *_precision_notes(model, findings)]
+    notes += _loss_notes(model)
     compiled = keras_api.steps_are_compiled(model)
     for name, optimizer in held_optimizers.by_name(model).items():
         notes.append(f"{name}: {optimizer_route(optimizer, compiled)}")
@@ -55,7 +56,7 @@ def findings_of(model: keras.Layer) -> list[Finding]:
     for layer in (x for x in layers if not isinstance(x, keras.Model | keras.layers.InputLayer)):
         if id(layer) in left:
             choice = Choice(Route("stock", left[id(layer)]))
-        elif _only_holds_layers(layer):
+        elif _only_holds_layers(layer) and id(layer) not in found:
             choice = Choice(Route("stock", CAPTURED))
         else:
             reason = "" if layer.built else "it has not been built"
@@ -92,7 +93,7 @@ def _why_left_alone(layer: keras.Layer) -> str | None:
     if undo_log.is_foreign(layer, "call") and undo_log.last(layer) is None:
         return f"it {guards.watcher(layer)}"
     if type(layer) in reading.WITH_KERNELS and not undo_log.is_changed(layer, "call"):
-        return unseen_reason(layer, type(layer), trusted_depth()) or "not converted"
+        return unseen_reason(layer, type(layer)) or "not converted"
     return getattr(layer, "_unseen_reason", "") or None
 
 
@@ -110,6 +111,17 @@ def _capture_notes(model: keras.Layer) -> list[str]:
             lines = ", ".join(f"{n} (`{linecache.getline(path, n).strip()}`)" for path, n in cuts)
             notes[name] = f"{name}.call needs real tensors, so nothing fuses across line {lines}."
     return list(notes.values())
+
+
+def _loss_notes(model: keras.Layer) -> list[str]:
+    """For a model with a large head that has taken a step."""
+    if not undo_log.is_changed(model, "train_step") or not (
+        ran := choices.last(losses.loss_of(model))
+    ):
+        return []
+    if ran.route.name == "stock":
+        return [f"loss: from the whole logits, since {ran.route.reason}"]
+    return [f"loss: {ran.route.name}, in chunks with the model's head"]
 
 
 def _precision_notes(model: keras.Layer, findings: list[Finding]) -> list[str]:

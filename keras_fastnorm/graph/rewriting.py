@@ -20,12 +20,17 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from keras_fastnorm.graph import liveness
+
 RUNTIME = "_keras_fastnorm_runtime"
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "sub",
     ast.Mult: "mul",
     ast.Div: "truediv",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and_",
 }
 _READ_THE_FRAME = {"locals", "vars", "dir", "eval", "exec", "breakpoint", "_getframe"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -43,8 +48,10 @@ def rewritten(code: types.CodeType, filename: str) -> types.CodeType | str:
     if found is None:
         return "has no source file, or one that has changed since it was loaded"
     definition, class_name = found
-    rewriter = _Rewriter({*code.co_varnames, *code.co_cellvars})
-    definition.body = rewriter.block(definition.body)
+    last_uses = liveness.last_uses(definition, set(code.co_varnames) - set(code.co_cellvars))
+    definition.body = _Rewriter({*code.co_varnames, *code.co_cellvars}, last_uses).block(
+        definition.body
+    )
     definition.decorator_list = []
     # The class keeps private names as they were mangled, and the function the free ones free.
     inner = f"class {class_name}: pass" if class_name else "pass"
@@ -119,6 +126,11 @@ def _flush(at: ast.AST) -> ast.stmt:
     return ast.copy_location(ast.Expr(_runtime("flush", at)), at)
 
 
+def _release(name: Any) -> tuple[ast.Name, ast.Call]:
+    """The two sides of an assignment."""
+    return ast.Name(name.id, ast.Store()), _runtime("released", name, ast.Name(name.id, ast.Load()))
+
+
 class _Unrecorded(ast.NodeTransformer):
     """For code that runs as it is: it only takes the real value of each local variable."""
 
@@ -146,8 +158,8 @@ class _Unrecorded(ast.NodeTransformer):
 class _Rewriter(ast.NodeTransformer):
     """`visit` gives an expression whose value is real, and `lazy` one whose value needn't be."""
 
-    def __init__(self, names: set[str]) -> None:
-        self._names, self._unrecorded = names, _Unrecorded(names)
+    def __init__(self, names: set[str], last_uses: set[ast.Name]) -> None:
+        self._names, self._unrecorded, self._last_uses = names, _Unrecorded(names), last_uses
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         return [new for statement in statements for new in self._statement(statement)]
@@ -198,7 +210,10 @@ class _Rewriter(ast.NodeTransformer):
             node.value = _runtime("stored", node, self.lazy(node.value))
             for target in targets:
                 self._unrecorded.generic_visit(target)
-        return [node]
+        unread = [
+            _release(x) for target in targets for x in ast.walk(target) if x in self._last_uses
+        ]
+        return [node, *(ast.copy_location(ast.Assign([x], value), node) for x, value in unread)]
 
     def _is_local(self, target: ast.AST) -> bool:
         """Whether it is a local variable, or a flat tuple of them."""
@@ -206,6 +221,9 @@ class _Rewriter(ast.NodeTransformer):
         return all(isinstance(name, ast.Name) and name.id in self._names for name in names)
 
     def lazy(self, node: Any) -> Any:
+        if node in self._last_uses:  # (x, x := R.released(x))[0]
+            both = ast.Tuple([node, ast.NamedExpr(*_release(node))], ast.Load())
+            return ast.copy_location(ast.Subscript(both, ast.Constant(0), ast.Load()), node)
         if isinstance(node, ast.Name):
             return node
         if isinstance(node, ast.Call):
@@ -226,6 +244,8 @@ class _Rewriter(ast.NodeTransformer):
             return _runtime("operate", node, ast.Constant("getitem"), self.lazy(node.value), index)
         if isinstance(node, ast.List | ast.Tuple):
             node.elts = list(map(self.lazy, node.elts))
+        elif isinstance(node, ast.Starred):
+            node.value = _runtime("unpacked", node, self.lazy(node.value))
         elif isinstance(node, ast.IfExp):
             node.test = self.visit(node.test)
             node.body, node.orelse = self.lazy(node.body), self.lazy(node.orelse)

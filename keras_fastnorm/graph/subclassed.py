@@ -7,11 +7,13 @@ import types
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import keras_api
+from keras_fastnorm.compat import attention_api, keras_api
 from keras_fastnorm.graph import rewriting
 from keras_fastnorm.graph.recorder import Lazy
+from keras_fastnorm.ops.attention import causal_mask
 from keras_fastnorm.ops.tensors import known
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ _PURE = frozenset(
         id,
         (
             *(abs, bool, enumerate, float, int, isinstance, len, max, min, range, reversed, round),
-            *(list, tuple, zip, math.ceil, math.floor, math.prod, math.sqrt),
+            *(list, tuple, zip, math.ceil, math.floor, math.prod, math.sqrt, np.sqrt, type),
             keras.backend.standardize_dtype,
         ),
     )
@@ -33,6 +35,7 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 _CONTAINERS = (list, tuple, dict)
+_FACTS = ("shape", "dtype")  # that are known of a tensor before it is computed
 
 
 def why_not_captured(layer: keras.Layer) -> str:
@@ -40,7 +43,9 @@ def why_not_captured(layer: keras.Layer) -> str:
     function = type(layer).call
     if not isinstance(function, types.FunctionType):
         return "is not a plain function"
-    if not _is_users(function) or not keras_api.derives_from_a_base(type(layer)):
+    if not _is_followed(function) or not keras_api.derives_from_a_base(
+        type(layer), attention_api.FOLLOWED
+    ):
         return "is Keras' own, or that of a subclass of one of its layers"
     code = rewriting.rewritten(function.__code__, function.__code__.co_filename)
     return code if isinstance(code, str) else ""
@@ -68,8 +73,9 @@ def running_line() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-def _is_users(function: Any) -> bool:
-    return function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+def _is_followed(function: Any) -> bool:
+    is_users = function.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    return is_users or function in attention_api.FOLLOWED_METHODS
 
 
 def _is_tensor(x: Any) -> bool:
@@ -106,10 +112,37 @@ class Runtime:
         function, given = (
             (callee.__func__, (callee.__self__, *args)) if is_bound else (callee, args)
         )
-        if isinstance(function, types.FunctionType) and _is_users(function):  # noqa: SIM102
-            if any(_is_tensor(x) or isinstance(x, keras.Layer) for x in (*given, *kwargs.values())):
-                return call(capture, function, given, kwargs)
-        return capture.call(callee, args, kwargs)
+        if not isinstance(function, types.FunctionType):
+            return capture.call(callee, args, kwargs)
+        if function in (keras_api.get_mask, keras_api.set_mask) and not kwargs:
+            return self._on_mask(function, *args)
+        if function in attention_api.CAUSAL_MASKS and len(args) == 2 and all(map(_is_tensor, args)):
+            return capture.call(causal_mask, args, {})
+        inputs = (*given, *kwargs.values())
+        if _is_followed(function) and any(
+            _is_tensor(x) or isinstance(x, keras.Layer) for x in inputs
+        ):
+            return call(capture, function, given, kwargs)
+        return capture.call(attention_api.AS_OPS.get(id(callee), callee), args, kwargs)
+
+    def _on_mask(self, function: Any, x: Any, *mask: Any) -> Any:
+        """Gets or sets a tensor's Keras mask."""
+        if not self._capture.is_pending(x):
+            is_reading = not mask or (mask[0] is None and keras_api.get_mask(self.real(x)) is None)
+            return (
+                keras_api.get_mask(self.real(x))
+                if is_reading
+                else self._capture.call_stock(function, (x, *mask), {})
+            )
+        if not mask:
+            return x.mask
+        (x.mask,) = mask
+        return None
+
+    @staticmethod
+    def released(value: Any) -> Any:
+        """For a variable that is not read again. A graph needn't compute what no one holds."""
+        return None if type(value) is Lazy else value
 
     def operate(self, name: str, *operands: Any) -> Any:
         function = getattr(operator, name)
@@ -121,7 +154,7 @@ class Runtime:
 
     def update(self, name: str, target: Any, other: Any) -> Any:
         """`target += other`, and the like."""
-        capture, in_place = self._capture, getattr(operator, f"i{name}")
+        capture, in_place = self._capture, getattr(operator, f"i{name.rstrip('_')}")
         if type(target) in (int, float, str, tuple):
             return in_place(self.real(target), self.real(other))
         if type(target) is Lazy and not BACKEND.changes_in_place:
@@ -130,12 +163,13 @@ class Runtime:
 
     def holder(self, value: Any, name: str) -> Any:
         """What to take the attribute `name` of `value` from."""
-        found = self._known(value, False) if name in ("shape", "dtype") else None
+        found = self._known(value, False) if name in _FACTS else None
         if found is not None:
             return found
         # A property of a user's is code that may look at anything.
         kind = getattr(type(value), name, None)
-        if name == "losses" or (type(kind) is property and not keras_api.is_stock(kind.fget)):
+        is_users = type(kind) is property and not keras_api.is_stock(kind.fget)
+        if name == "losses" or (is_users and not (name in _FACTS and _is_tensor(value))):
             self.flush()
         return self.real(value)
 

@@ -45,7 +45,7 @@ class Finding(NamedTuple):
 
     def row(self) -> Row:
         fused_with = (
-            self.choice.fused_with if self.choice.host is None else (self.choice.host.name,)
+            self.choice.fused_with if self.choice.host is None else (_name(self.choice.host),)
         )
         reason = self.reason() or ("no kernel of ours runs it here" if self.is_left else "")
         return Row(self.layer.name, self.choice.route.name, fused_with, reason)

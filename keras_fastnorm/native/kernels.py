@@ -3,16 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from keras_fastnorm.graph.types import Node
 from keras_fastnorm.ops.activate import Activate
+from keras_fastnorm.ops.attention import Attention
 from keras_fastnorm.ops.base import Op, Run
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.dropout import Dropout
 from keras_fastnorm.ops.gate import Gate
+from keras_fastnorm.ops.head import Head
 from keras_fastnorm.ops.kernels import Context, Kernel
 from keras_fastnorm.ops.mean import Mean
 from keras_fastnorm.ops.pool import Pool
@@ -21,12 +24,20 @@ from keras_fastnorm.ops.sample_norm import SampleNorm
 # Launches an op on its inputs under the backend's autograd, and gives its outputs.
 Apply = Callable[..., Sequence[Any]]
 _MOST_TAPS = 256  # a byte tells which one was the maximum
+_USUAL_SIZE = 32  # stands in for one that is unknown while tracing, as Keras' default batch
+
+
+class Rival(NamedTuple):
+    """A framework whose convolutions are oneDNN's."""
+
+    name: str
+    least_channels: int = 1  # with fewer, its transposed convolution is the faster
 
 
 def table(
-    apply: Apply, run: Run, isa: Callable[[], str], rival: str, **options: Any
+    apply: Apply, run: Run, isa: Callable[[], str], rival: Rival | None, **options: Any
 ) -> dict[type, tuple[Kernel, ...]]:
-    """`rival` names a framework whose convolutions are oneDNN's. `options` are a `Kernel`'s."""
+    """`options` are a `Kernel`'s."""
     own = options.pop("unsupported", lambda node, context: "")
 
     def unsupported(node: Node, context: Context) -> str:
@@ -41,7 +52,7 @@ def table(
         return Kernel("native", forward, applies, unsupported, **options)
 
     rows: dict[type, tuple[Kernel, ...]] = dict.fromkeys(
-        (Activate, Conv, Gate, Mean, Pool, SampleNorm), (row(apply),)
+        (Activate, Attention, Conv, Dropout, Gate, Head, Mean, Pool, SampleNorm), (row(apply),)
     )
     return rows | {BatchNorm: (row(functools.partial(batch_norm, apply, run)),)}
 
@@ -61,10 +72,14 @@ def unsupported_dtype(node: Node) -> str:
     return "" if dtype in ("float32", *halves) else f"no kernel for {dtype}"
 
 
-def _shape_reason(node: Node, isa: str, rival: str) -> str:
+def _shape_reason(node: Node, isa: str, rival: Rival | None) -> str:
     op, x = node.op, node.inputs[0]
     if isinstance(op, Pool) and math.prod(axis.kernel for axis in op.axes) > _MOST_TAPS:
         return f"its window has over {_MOST_TAPS} elements"
+    if isinstance(op, Dropout) and len(x.shape) < 2:
+        return "no kernel for a vector"
+    if isinstance(op, Attention | Head):
+        return slower_product(node, isa, rival)
     if not isinstance(op, Conv):
         return ""
     if any(a.stride > 1 for a in op.axes) and any(a.dilation > 1 for a in op.axes):
@@ -74,26 +89,33 @@ def _shape_reason(node: Node, isa: str, rival: str) -> str:
     return "" if depthwise else slower_product(node, isa, rival)
 
 
-def slower_product(node: Node, isa: str, rival: str) -> str:
-    """Why the framework's own product is to be preferred for a convolution that isn't depthwise."""
+def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
+    """Why the framework's own product is to be preferred. A depthwise convolution has none."""
     # With other instruction sets a framework has other kernels, which ours were not timed against.
     if isa not in ("avx2", "avx512"):
         return "our kernels are for AVX2 and AVX-512"
-    op, (x, kernel, *_) = node.op, node.inputs
-    if op.layout == "matrix":
-        # We copy the weights in each call, and that takes enough rows to pay for it.
-        rows = math.prod(size for size in x.shape[:-1] if isinstance(size, int))
-        return "the framework's product is faster for so few rows" if rows < 96 else ""
-    *size, channels, filters = kernel.shape
+    op, x = node.op, node.inputs[0]
+    sizes = [size if isinstance(size, int) else _USUAL_SIZE for size in x.shape]
+    # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
+    if isinstance(op, Attention):
+        return "the framework's attention is faster for so few queries" if sizes[1] < 8 else ""
+    if isinstance(op, Head) or op.layout == "matrix":
+        return (
+            "the framework's product is faster for so few rows"
+            if math.prod(sizes[:-1]) < 96
+            else ""
+        )
+    if rival is None:
+        return ""
+    *size, first, second = node.inputs[1].shape
     is_transposed = op.layout == "transposed"
     if is_transposed:  # a vector runs over the filters, and in the backward pass over the channels
-        filters, channels = kernel.shape[-2:]
-        slower = filters < 8 or (channels < 8 and rival == "TensorFlow")
+        slower = first < 8 or second < rival.least_channels
     else:  # we copy each input once for every tap, and that takes enough arithmetic to pay for it
-        slower = filters // (x.shape[-1] // channels) < 16 and math.prod(size) > 1
+        slower = second // (x.shape[-1] // first) < 16 and math.prod(size) > 1
     if is_transposed or x.learns:
         slower |= _taps_for_each_used(node) > 4
-    return f"{rival}'s kernels are faster for this shape" if rival and slower else ""
+    return f"{rival.name}'s kernels are faster for this shape" if slower else ""
 
 
 def _taps_for_each_used(node: Node) -> float:

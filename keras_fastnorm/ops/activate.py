@@ -44,11 +44,17 @@ class Activate(Op):
         return pullback(self.activation.__call__, [x], dy)
 
 
+def softmax_call(axis: Any = -1, mask: Any = None) -> dict[str, Any]:
+    """The attributes of its `Call`."""
+    return {"function": "Softmax", "options": (("axis", axis), ("mask", mask))}
+
+
 def after(builder: Builder, function: Any, x: Value) -> Value:
     """Applies the `activation` of a layer that has one."""
     found = activations.from_function(function)
     if found is None:
-        call = Call(results=(Output(x.shape, x.dtype),), unfused=_NO_KERNEL)
+        known = softmax_call() if function is keras.activations.softmax else {}
+        call = Call(results=(Output(x.shape, x.dtype),), unfused=_NO_KERNEL, **known)
         return builder.add(call, builder.constant(function), x)[0]
     return x if found.name == "linear" else _node(builder, found, x)
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import keras
 from keras import activations, ops
 
+from keras_fastnorm.compat import hub_api
+
 _FORMULAS: dict[str, Callable[[Any, float], Any]] = {
     "linear": lambda z, _: z,
     "relu": lambda z, _: activations.relu(z),
@@ -90,4 +92,6 @@ def from_function(function: Callable[[Any], Any] | None) -> Activation | None:
     if isinstance(function, functools.partial) and function.keywords.keys() == {"approximate"}:
         is_gelu = function.func in (activations.gelu, keras.ops.gelu) and not function.args
         return gelu(function.keywords["approximate"]) if is_gelu else None
+    if hub_api.is_gelu(function):
+        return gelu(True)
     return next((kernel for known, kernel in _BY_FUNCTION if function is known), None)

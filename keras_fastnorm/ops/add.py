@@ -1,5 +1,6 @@
 """The sum of two tensors of one shape. Most end up in the kernel of a norm."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,21 +29,29 @@ class Add(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Broadcast(Op):
-    """Gives an add's two inputs the shape of their sum, for a kernel that can't broadcast.
+    """Gives its inputs a common shape, for a kernel that can't broadcast.
 
     It moves no data where their sizes turn out to be equal.
     """
 
     name = "broadcast"
 
-    def reference(self, x: Any, other: Any) -> Sequence[Any]:
-        pairs = zip(sizes_of(x), sizes_of(other), strict=True)
-        sizes = [(b if a == 1 else a) if isinstance(a, int) else _larger(a, b) for a, b in pairs]
-        return [ops.broadcast_to(each, sizes) for each in (x, other)]
+    axes: int | None = None  # how many of the first ones, if not all
+
+    def reference(self, *inputs: Any) -> Sequence[Any]:
+        shapes = [sizes_of(x) for x in inputs]
+        sizes = [
+            functools.reduce(_larger, each)
+            for each in zip(*(s[: self.axes] for s in shapes), strict=True)
+        ]
+        pairs = zip(inputs, shapes, strict=True)
+        return [ops.broadcast_to(x, [*sizes, *shape[len(sizes) :]]) for x, shape in pairs]
 
 
 def _larger(size: Any, other: Any) -> Any:
     """Not the maximum: 1 gives way to 0."""
+    if isinstance(size, int):
+        return other if size == 1 else size
     return ops.where(ops.equal(size, 1), other, size)
 
 

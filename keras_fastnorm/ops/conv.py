@@ -13,6 +13,7 @@ from keras_fastnorm.graph.types import Value
 from keras_fastnorm.ops import activate, activations, moments, windows
 from keras_fastnorm.ops.activate import Activate
 from keras_fastnorm.ops.activations import LINEAR
+from keras_fastnorm.ops.add import Add
 from keras_fastnorm.ops.base import (
     Attributes,
     Launch,
@@ -26,6 +27,7 @@ from keras_fastnorm.ops.base import (
 )
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.builder import Builder, Reader
+from keras_fastnorm.ops.call import Call
 from keras_fastnorm.ops.reshape import reshaped
 from keras_fastnorm.ops.tensors import dtype_of, read
 from keras_fastnorm.ops.windows import UNUSUAL, Axis, Window
@@ -222,7 +224,8 @@ def _read_transposed(builder: Builder, layer: Any, x: Value) -> Value | str:
 
 
 def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:
-    kernel, bias, rank = layer.kernel, layer.bias, len(x.shape)
+    kernel = keras_api.stored_kernel(layer) if keras_api.lora_of(layer) else layer.kernel
+    bias, rank = layer.bias, len(x.shape)
     count = _contracted(layer.equation, rank) if type(layer) is layers.EinsumDense else 1
     sizes = tuple(kernel.shape)
     if not 0 < count < rank or sizes[:count] != x.shape[-count:] or not all(sizes):
@@ -230,17 +233,31 @@ def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:
     if bias is not None and tuple(bias.shape) != sizes[count:]:
         return "its bias broadcasts"
     inputs, filters = math.prod(list(sizes[:count])), math.prod(list(sizes[count:]))
-    (y,) = builder.add(
-        Conv(layout="matrix"),
-        reshaped(builder, x, rank - count, inputs),
-        reshaped(builder, builder.weight(kernel), 0, inputs, filters),
-        None if bias is None else reshaped(builder, builder.weight(bias), 0, filters),
-        *NO_EPILOGUE,
-    )
+    x = reshaped(builder, x, rank - count, inputs)
+    bias = None if bias is None else reshaped(builder, builder.weight(bias), 0, filters)
+    y = _dense(builder, x, reshaped(builder, builder.weight(kernel), 0, inputs, filters), bias)
+    if lora := keras_api.lora_of(layer):
+        (y,) = builder.add(Add(strict=True), _low_rank(builder, x, *lora), y)
     if activations.from_function(layer.activation) is None:  # it may go along an axis
         y = reshaped(builder, y, rank - count, *sizes[count:])
     y = activate.after(builder, layer.activation, y)
     return reshaped(builder, y, rank - count, *sizes[count:])
+
+
+def _dense(builder: Builder, x: Value, kernel: Value, bias: Value | None = None) -> Value:
+    return builder.add(Conv(layout="matrix"), x, kernel, bias, *NO_EPILOGUE)[0]
+
+
+def _low_rank(builder: Builder, x: Value, a: Any, b: Any, factor: float) -> Value:
+    """LoRA as `(x @ a) @ b`. Keras adds `a @ b` to the kernel, whose gradient it must then take."""
+    kept, (rank, width) = len(x.shape) - 1, tuple(b.shape)
+    count = math.prod(list(a.shape)) // x.shape[-1] // rank  # of heads, which each have an `a`
+    y = _dense(builder, x, reshaped(builder, builder.weight(a), 0, x.shape[-1], count * rank))
+    y = reshaped(builder, y, kept, count, rank)
+    if factor != 1:
+        scale = Call(results=(Output(y.shape, y.dtype),))
+        (y,) = builder.add(scale, builder.constant(functools.partial(ops.multiply, factor)), y)
+    return reshaped(builder, _dense(builder, y, builder.weight(b)), kept, count * width)
 
 
 def _contracted(equation: str, rank: int) -> int:

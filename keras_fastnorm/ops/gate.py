@@ -1,4 +1,4 @@
-"""An image times one factor for each of its channels, as in a squeeze-and-excite block."""
+"""A tensor times a gate: of each image's channels as in squeeze-and-excite, or as in SwiGLU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,23 +11,26 @@ from keras_fastnorm.graph.types import Value
 from keras_fastnorm.ops.base import Op, Output, Pullback, Run, Upstream, with_prologue
 from keras_fastnorm.ops.builder import Builder, Reader
 from keras_fastnorm.ops.reshape import reshaped
+from keras_fastnorm.ops.tensors import sizes_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate(Op):
-    """Of x and the factors, which are [images, channels]."""
+    """Of x and the factors, which are [images, channels] or have x's shape."""
 
     name = "gate"
     has_prologue = True
 
     def reference(self, x: Any, gate: Any) -> Sequence[Any]:
+        if len(gate.shape) == len(x.shape):
+            return [x * gate]
         return [x * ops.reshape(gate, (-1, *[1] * (len(x.shape) - 2), gate.shape[-1]))]
 
     def saved(self, inputs: Any, outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
         return tuple(inputs)
 
     def backward(self, run: Run, saved: Any, up: Upstream) -> Sequence[Any]:
-        outputs = Output(up.shape), Output((up.shape[0], up.shape[-1]))
+        outputs = Output(up.shape), Output(sizes_of(saved[1]))
         return run(with_prologue(self, "gate_backward", (*saved, up.dy), *outputs))
 
     def gate_backward(self, pullback: Pullback, shapes: Any, x: Any, gate: Any, dy: Any) -> Any:

@@ -37,6 +37,7 @@ class Context(NamedTuple):
     device: str = "cpu"
     unusual: str = ""  # why our own kernels can't take these tensors
     state: Hashable = None  # all else that the backend's kernels look at
+    generator: Any = None  # of dropout's masks, if we can follow it
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def backward(op: Op, run: Run, kept: Sequence[Any], up: Upstream) -> list[Any]:
 
 
 def only_needed(gradients: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-    pairs = zip([*gradients, *[None] * 8], needed, strict=False)
+    pairs = zip([*gradients, *[None] * len(needed)], needed, strict=False)
     return [gradient if need else None for gradient, need in pairs]
 
 

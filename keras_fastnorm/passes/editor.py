@@ -62,6 +62,10 @@ class Editor:
         fits = value and node and node.outputs[0].id == value.id and isinstance(node.op, kind)
         return node if fits else None
 
+    def only_maker(self, value: Value) -> Node | None:
+        """The same, if the value has no other use than the one in question."""
+        return self.maker(value) if self.is_used_once(value) else None
+
     def is_used_once(self, value: Value) -> bool:
         return len(self.users[value.id]) == 1 and value.id not in self.outputs
 
@@ -71,6 +75,31 @@ class Editor:
 
     def note(self, host: Node, guest: Node, text: str, fused: bool = True) -> None:
         self._notes.append(Note(host.call, guest.call, text, fused))
+
+    def absorb(self, host: Node, text: str, *guests: Node) -> None:
+        """Removes the nodes that the host's kernel will run as `text`."""
+        self.note(host, host, text)
+        for guest in guests:
+            self.remove(guest)
+            self.note(host, guest, "")
+
+    def append(self, host: Node, op: Op, *inputs: Value | None) -> Value:
+        """Adds a new node for the host's call, and gives its first output."""
+        x, learns = (*inputs, None)[0], any(each and each.learns for each in inputs)
+        found = op.outputs(x.shape if x else (), *inputs[1:])
+        dtypes = [y.dtype or (x.dtype if x else "") for y in found]
+        outputs = tuple(
+            Value(next(self._ids), y.shape, dtype, learns=learns)
+            for y, dtype in zip(found, dtypes, strict=True)
+        )
+        self.add(Node(op, inputs, outputs, host.call))
+        return outputs[0]
+
+    def rename(self, new: Value, old: Value) -> None:
+        """The last node's first output takes the place of a value in the old graph."""
+        node = self._makers[new.id]
+        self.remove(node)
+        self.add(giving(node, old))
 
     def graph(self) -> Graph:
         return Graph(tuple(self._nodes.values()), self._old.outputs, tuple(self._notes))

@@ -11,6 +11,7 @@ from keras_fastnorm.ops.add import Add, Broadcast
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.call import Call
 from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.dropout import Dropout
 from keras_fastnorm.ops.pad import Pad
 from keras_fastnorm.ops.pool import Pool
 from keras_fastnorm.ops.sample_norm import SampleNorm
@@ -18,6 +19,7 @@ from keras_fastnorm.passes.editor import Editor, Target, changed, giving
 
 RESIDUAL = {BatchNorm: 5, SampleNorm: 3}  # its place among the inputs
 _ADDEND = 4
+_ADDED = {Dropout: 2, Conv: 7}
 
 
 def padding(graph: Graph, target: Target) -> Graph:
@@ -70,6 +72,24 @@ def adds_before_norms(graph: Graph, target: Target) -> Graph:
                 editor.note(node, add, "add before")
                 node = fused
         editor.add(node)
+    return editor.graph()
+
+
+def adds_after(kind: type, graph: Graph, target: Target) -> Graph:
+    """A dropout or a dense layer takes the add that reads its output."""
+    editor, place = Editor(graph), _ADDED[kind]
+    for node in graph.nodes:
+        for x, other in (node.inputs, node.inputs[::-1]) if isinstance(node.op, Add) else ():
+            host = editor.maker(x, kind)
+            is_open = host and host.op.activation == LINEAR and host.inputs[place] is None
+            is_dense = host and getattr(host.op, "layout", "matrix") == "matrix"
+            fits = node.op.strict or x.shape == other.shape
+            if host and is_open and is_dense and fits and editor.is_used_once(x):
+                label = "add" if node.call != host.call else "LoRA"
+                if _replace(editor, target, host, node, label, changed(host, {place: other})):
+                    break
+        else:
+            editor.add(node)
     return editor.graph()
 
 

@@ -2,21 +2,18 @@
 
 import enum
 import functools
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 
 from keras_fastnorm import notices
-from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import entry_points, reading, subclassed
+from keras_fastnorm.compat import graph_api, keras_api, loss_api
+from keras_fastnorm.graph import entry_points, losses, reading, subclassed
 from keras_fastnorm.graph.recorder import NO_KERNELS
 from keras_fastnorm.ops.kernels import forced
 from keras_fastnorm.patching import held_optimizers, probe, shortcuts, traces, trust, undo_log
 
 M = TypeVar("M", bound=keras.Layer)
-
-# A patch is bound to its layer, so in a copy it would read the original's variables.
-UNDER_NNX = "NNX runs copies of the layers, which our changes can't follow"
 
 
 class Depth(enum.IntEnum):
@@ -45,7 +42,7 @@ def convert(model: M) -> M:
     """
     check_model(model)
     forced()
-    if _convert_all(model, trusted_depth()):
+    if _convert_all(model, trusted().depth):
         traces.forget(model)
     return model
 
@@ -75,10 +72,17 @@ def check_model(model: object) -> None:
         raise TypeError(f"Expected a Keras 3 model or layer. Received: {model!r}")
 
 
-def trusted_depth() -> Depth:
+class Trust(NamedTuple):
+    depth: Depth
+    reason: str = ""  # why it is not all of Keras
+
+
+def trusted() -> Trust:
     if keras.config.is_nnx_enabled():
-        notices.warn_once(f"keras_fastnorm leaves the layers as stock, since {UNDER_NNX}.")
-        return Depth.NOTHING
+        # A patch is bound to its layer, so in a copy it would read the original's variables.
+        reason = "NNX runs copies of the layers, which our changes can't follow"
+        notices.warn_once(f"keras_fastnorm leaves the layers as stock, since {reason}.")
+        return Trust(Depth.NOTHING, reason)
 
     def agrees(depth: Depth) -> bool:
         def run(ours: bool) -> list[object]:
@@ -87,18 +91,19 @@ def trusted_depth() -> Depth:
         return trust.agrees(depth, run)
 
     if agrees(Depth.GRAPHS):
-        return Depth.GRAPHS
-    depth = Depth.LAYERS if agrees(Depth.LAYERS) else Depth.NOTHING
-    trust.difference("how it runs a graph" if depth is Depth.LAYERS else "its layers' results")
-    return depth
+        return Trust(Depth.GRAPHS)
+    if agrees(Depth.LAYERS):
+        return Trust(Depth.LAYERS, trust.difference("how it runs a graph"))
+    return Trust(Depth.NOTHING, trust.difference("its layers' results"))
 
 
-def unseen_reason(layer: keras.Layer, cls: type, depth: Depth) -> str:
+def unseen_reason(layer: keras.Layer, cls: type) -> str:
     """Why this Keras' own code must run a layer of its class `cls`."""
-    if keras.config.is_nnx_enabled():
-        return UNDER_NNX
-    if depth is Depth.NOTHING:
-        return trust.difference("its layers' results")
+    depth, reason = trusted()
+    return reason if depth is Depth.NOTHING else _unseen_option(layer, cls)
+
+
+def _unseen_option(layer: keras.Layer, cls: type) -> str:
     option = keras_api.unknown_option(layer, cls) if trust.is_unseen() else ""
     return trust.difference(f"the option `{option}`") if option else ""
 
@@ -106,9 +111,9 @@ def unseen_reason(layer: keras.Layer, cls: type, depth: Depth) -> str:
 def _convert_all(model: keras.Layer, depth: Depth, kernels: bool = True) -> bool:
     """Returns whether anything changed. Without `kernels`, graphs are captured but not fused."""
     changed = False
-    for layer in keras_api.all_layers(model):
+    for layer in keras_api.all_layers(model) if depth is not Depth.NOTHING else ():
         patched: list[Any] = []
-        if type(layer) in reading.WITH_KERNELS and not unseen_reason(layer, type(layer), depth):
+        if type(layer) in reading.WITH_KERNELS and not _unseen_option(layer, type(layer)):
             patched = [(layer, "call", entry_points.layer_call)]
         elif depth is Depth.GRAPHS:
             patched = _containers_methods(layer, kernels)
@@ -118,8 +123,16 @@ def _convert_all(model: keras.Layer, depth: Depth, kernels: bool = True) -> bool
                 undo_log.note_change(owner, NO_KERNELS, lambda: None)
             changed |= is_new or (kernels and undo_log.forget_change(owner, NO_KERNELS))
         if isinstance(layer, keras.Model) and depth is Depth.GRAPHS:
+            changed |= kernels and _patch_steps(layer)
             changed |= shortcuts.install(layer)
     return changed
+
+
+def _patch_steps(model: keras.Model) -> bool:
+    names = [name for name in loss_api.STEPS if keras_api.is_inherited(model, name)]
+    if not names or not losses.may_have_a_large_head(model):
+        return False
+    return any([undo_log.patch(model, n, functools.partial(losses.step, model, n)) for n in names])
 
 
 def _containers_methods(layer: keras.Layer, kernels: bool) -> list[Any]:
@@ -142,4 +155,4 @@ def _has_a_new_graph(model: keras.Sequential) -> bool:
 
 def capture_only(model: keras.Layer) -> bool:
     """For half precision without `convert`. Returns whether anything changed."""
-    return _convert_all(model, trusted_depth(), kernels=False)
+    return _convert_all(model, trusted().depth, kernels=False)

@@ -7,9 +7,11 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_fastnorm.graph.losses import LEAST_CLASSES
+
 
 def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
-    """Its weights after a training step, and its output then. It draws no random numbers."""
+    """Its weights after a training step, and its output then. It moves no global seed."""
     image = keras.Input((4, 4, 16))
     x = layers.DepthwiseConv2D(3, depthwise_initializer="zeros")(layers.ZeroPadding2D()(image))
     activations = layers.ReLU(), layers.ReLU(1.0), layers.LeakyReLU(), layers.Activation("silu")
@@ -24,16 +26,22 @@ def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
     x = layers.AveragePooling2D(3, 1, **same)(layers.MaxPooling2D(3, 2, **same)(x))
     separable = {"depthwise_initializer": "zeros", "pointwise_initializer": "zeros"}
     x = layers.Reshape((16, 16))(layers.SeparableConv2D(16, 3, **same, **separable)(x))
+    x = layers.Dropout(0.5, seed=1)(
+        layers.MultiHeadAttention(2, 4, dropout=0.5, seed=2, **zeros)(x, x, use_causal_mask=True)
+    )
     x = layers.Reshape((4, 4, 16))(layers.Conv1D(16, 2, padding="causal", **zeros)(x))
-    model = keras.Model(image, layers.Conv2D(16, 3, 2, **same, **zeros)(x))
+    model = keras.Model(
+        image, layers.Dense(LEAST_CLASSES, **zeros)(layers.Conv2D(16, 3, 2, **same, **zeros)(x))
+    )
     for index, weight in enumerate(model.trainable_weights):
         weight.assign(_waves(weight.shape, index) / (1 if len(weight.shape) == 1 else 8))
     prepare(model)
     eager = keras.backend.backend() != "jax"  # whichever starts sooner
-    model.compile(keras.optimizers.SGD(0.01), "mse", run_eagerly=eager)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.01), loss, metrics=["accuracy"], run_eagerly=eager)
     batch = _waves((2, 4, 4, 16), 0.5)
-    model.train_on_batch(batch, np.ones((2, 2, 2, 16), "float32"))
-    return [*model.weights, model.predict_on_batch(batch)]
+    logs = model.train_on_batch(batch, np.arange(8).reshape(2, 2, 2))
+    return [*logs, *model.weights, model.predict_on_batch(batch)]
 
 
 def _waves(shape: Any, phase: float) -> np.ndarray:

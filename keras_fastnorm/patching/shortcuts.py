@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import walks
+from keras_fastnorm.compat import keras_api, walks
 from keras_fastnorm.patching import undo_log
 
 
@@ -25,12 +25,8 @@ def install(model: keras.Model) -> bool:
         "zero_grad": _zero_grad,
     }
     # Only Keras' own code is known not to mind.
-    stock = {name: hook for name, hook in hooks.items() if _is_inherited(model, name)}
+    stock = {name: hook for name, hook in hooks.items() if keras_api.is_inherited(model, name)}
     return any([undo_log.patch(model, n, _eagerly(model, n, hook)) for n, hook in stock.items()])
-
-
-def _is_inherited(model: keras.Model, name: str) -> bool:
-    return getattr(type(model), name) is getattr(keras.Model, name)
 
 
 def _eagerly(model: keras.Model, name: str, hook: Any) -> Any:
@@ -74,7 +70,9 @@ class _View:
     def _listed(self, name: str, wanted: Any) -> Any:
         """A property of Keras' own, which is shown only the layers that matter to it."""
         model = self._model
-        if not (_is_inherited(model, name) and _is_inherited(model, walks.FLATTEN)):
+        if not (
+            keras_api.is_inherited(model, name) and keras_api.is_inherited(model, walks.FLATTEN)
+        ):
             return getattr(model, name)
         shown = {walks.FLATTEN: lambda **options: wanted(walks.flatten(model, **options))}
         return getattr(keras.Model, name).fget(_View(model, **shown))

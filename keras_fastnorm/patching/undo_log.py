@@ -84,7 +84,9 @@ def note_route(owner: object, route: Route) -> None:
     record_of(owner).last = route
 
 
-def note_run(run: Any, callees: list[Any]) -> None:
+def note_run(run: Any, callees: list[Any], callers: list[tuple[Any, int]]) -> None:
+    for caller, index in callers:
+        record_of(caller).last = run, index
     for index, callee in enumerate(callees):
         if _RECORD in getattr(callee, "__dict__", ()):
             callee.__dict__[_RECORD].last = run, index

@@ -6,10 +6,17 @@ from typing import Any
 import jax
 import keras
 
-from keras_fastnorm.compat import keras_api
+from keras_fastnorm.compat import attention_api, keras_api
 from keras_fastnorm.graph.types import Node
+from keras_fastnorm.ops.dropout import Generator
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import Shape, known
+
+_THREEFRY = Generator(
+    "threefry",
+    lambda layer, shape: attention_api.next_seed(layer),
+    lambda seed, rate, shape: jax.random.bernoulli(seed, 1.0 - rate, shape),
+)
 
 
 def context(inputs: Sequence[Any], training: bool) -> Context:
@@ -22,7 +29,14 @@ def context(inputs: Sequence[Any], training: bool) -> Context:
         prunes=True,
         recomputes=True,
         unusual="it is distributed over several devices" if spread else "",
+        generator=_THREEFRY if _has_usual_generator() else None,
     )
+
+
+def _has_usual_generator() -> bool:
+    config = jax.config
+    by_index = getattr(config, "jax_threefry_partitionable", True)
+    return config.jax_default_prng_impl == "threefry2x32" and by_index and not config.jax_enable_x64
 
 
 def learning(inputs: Sequence[Any]) -> tuple[bool, ...]:

@@ -11,7 +11,15 @@ import tensorflow as tf
 
 from keras_fastnorm import cudnn
 from keras_fastnorm.backends.tensorflow import compat
+from keras_fastnorm.compat import attention_api
+from keras_fastnorm.ops.dropout import Generator
 from keras_fastnorm.ops.kernels import Context
+
+_PHILOX = Generator(
+    "philox",
+    lambda layer, shape: attention_api.next_seed(layer),
+    lambda seed, rate, shape: tf.random.stateless_uniform(shape, seed) >= rate,
+)
 
 
 def context(inputs: Sequence[Any], training: bool) -> Context:
@@ -29,7 +37,16 @@ def context(inputs: Sequence[Any], training: bool) -> Context:
     state = replicas(), compat.op_determinism(), cudnn.persistent_by_default()
     # An eager tape keeps every op's output, so to recompute one would save nothing.
     differentiated = compat.tape_is_recording()
-    return Context(compiled, observed, is_on_cpu, differentiated, traces, traces, state=state)
+    return Context(
+        compiled,
+        observed,
+        is_on_cpu,
+        differentiated,
+        traces,
+        traces,
+        state=state,
+        generator=_PHILOX,
+    )
 
 
 def learning(inputs: Sequence[Any]) -> tuple[bool, ...]:

@@ -39,7 +39,9 @@ _TRITON: dict[str, Any] = {
     "compiles": True,
 }
 NATIVE_RUNS = functions.runs_of("native", binding.call)
-tensors.note_dtypes({getattr(torch, name): name for name in ("float32", "float16", "bfloat16")})
+tensors.note_dtypes(
+    {getattr(torch, name): name for name in ("float32", "float16", "bfloat16", "bool")}
+)
 
 
 def _run_natively(launch: Any, after: Any = ()) -> list[Any]:
@@ -57,7 +59,8 @@ def _is_eager(work: Any, here: Context) -> bool:
 
 _KERNELS = joined(
     native.table(
-        *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa, "PyTorch"),
+        *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa),
+        native.Rival("PyTorch"),
         unsupported=context.unsupported,
         **_NATIVE,
     ),

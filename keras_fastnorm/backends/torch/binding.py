@@ -15,7 +15,7 @@ from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.base import Attributes
 
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4}
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4, torch.bool: 4}
 _OTHER_DTYPE = 3
 
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
@@ -33,14 +33,15 @@ def isa() -> str:
     return library.require().isa
 
 
-@functools.cache
-def _library() -> tuple[library.Library, int]:
-    """And the most threads that can run at once."""
+@functools.lru_cache(maxsize=1)
+def _library(threads: int) -> library.Library:
+    """Set to PyTorch's threads, whenever their number changes."""
     core, team = library.require(), getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None)
     # OpenMP's threads spin after each of PyTorch's ops, so ours would fight them for the cores.
     core.borrow_team(team)
     # OpenMP may have bound this thread to one core, and its others to theirs.
-    return core, cgroups.cores(by_affinity=team is None)
+    core.set_threads(min(threads, cgroups.cores(by_affinity=team is None)))
+    return core
 
 
 def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Attributes) -> None:
@@ -58,8 +59,7 @@ def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: A
     if False in map(Tensor.is_contiguous, outputs):
         raise ValueError(f"Expected `{name}` to write into contiguous tensors.")
     dense = [*map(Tensor.contiguous, map(Tensor.resolve_neg, dense))]
-    core, cores = _library()
-    core.c.fastnorm_set_threads(min(torch.get_num_threads(), cores))
+    core = _library(torch.get_num_threads())
     buffers: list[Any] = []
     # By `map`, since a step makes thousands of these.
     for tensors, address in ((dense, compat.address_to_read), (outputs, Tensor.data_ptr)):

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from keras_fastnorm.backends.torch import compat
+from keras_fastnorm.backends.torch import compat, dropout
 from keras_fastnorm.backends.torch.triton import launch
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph.types import Node
+from keras_fastnorm.ops.attention import Attention
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import Shape
@@ -42,6 +43,7 @@ def context(inputs: Sequence[Any], training: bool) -> Context:
         device=str(device),
         unusual=unusual,
         state=(compat.is_autocasting(), deterministic, is_eager and is_capturing(), launch.failure),
+        generator=dropout.GENERATOR if is_eager else None,
     )
 
 
@@ -75,6 +77,8 @@ def unsupported(node: Node, here: Context) -> str:
     """What only Keras' own ops can be trusted with."""
     if getattr(node.op, "synchronized", False):
         return "synchronized across replicas"
+    if here.compiled and isinstance(node.op, Attention):
+        return here.compiled  # which fuses it in its own way
     if compat.is_autocasting() and not isinstance(node.op, BatchNorm):
         return "torch.autocast is on"
     return "an empty batch" if 0 in node.inputs[0].shape else here.unusual

@@ -10,6 +10,7 @@ std::string expected(const char* name) { return std::string("Expected `") + name
 const char* dtype_name(int dtype) {
   static const char* const kNames[] = {"float32", "float16", "bfloat16"};
   if (dtype == FASTNORM_UINT8) return "uint8";
+  if (dtype == FASTNORM_INT32) return "int32";
   return dtype >= 0 && dtype < FASTNORM_OTHER_DTYPE ? kNames[dtype] : "another dtype";
 }
 

@@ -14,6 +14,8 @@ struct NormLoops;
 struct ConvLoops;
 struct PoolLoops;
 struct UpdateLoops;
+struct DropoutLoops;
+struct SoftmaxLoops;
 
 struct Isa {
   const char* name;
@@ -24,6 +26,8 @@ struct Isa {
   const ConvLoops& conv;
   const PoolLoops& pool;
   const UpdateLoops& update;
+  const DropoutLoops& dropout;
+  const SoftmaxLoops& softmax;
 };
 
 // The sets that this CPU runs, widest first, then null.

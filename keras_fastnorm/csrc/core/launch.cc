@@ -1,8 +1,8 @@
 #include "core/launch.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
+
+#include "core/scratch.h"
 
 namespace fastnorm {
 namespace {
@@ -15,23 +15,18 @@ std::string describe_values(int type, int64_t count) {
   return count < 0 ? noun + "s" : std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
-// PyTorch and XLA give large buffers back to the system after each step, so most outputs are fresh
-// memory. Faulting that in 4 KB at a time takes longer than a kernel's pass over it.
-void ask_for_huge_pages([[maybe_unused]] const fastnorm_tensor* output) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHuge = 2 << 20;
-  const uintptr_t count = element_count(shape_of(output, "output"));
+// PyTorch and XLA give large buffers back to the system after each step, so most outputs are fresh.
+void prepare(const fastnorm_tensor* output) {
+  const int64_t count = element_count(shape_of(output, "output"));
   const int dtype = output->dtype;
-  const uintptr_t size = count * (dtype == FASTNORM_FLOAT32 ? 4 : dtype == FASTNORM_UINT8 ? 1 : 2);
-  // Rounded outward: XLA's buffers lie side by side, and a gap would split a huge page.
-  const uintptr_t start = reinterpret_cast<uintptr_t>(output->data), first = start / kHuge * kHuge;
-  const uintptr_t end = (start + size + kHuge - 1) / kHuge * kHuge;
-  if (size >= kHuge / 2) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+  ask_for_huge_pages(output->data, count * (dtype == FASTNORM_FLOAT32 ? 4
+                                            : dtype == FASTNORM_UINT8 ? 1
+                                                                      : 2));
 }
 
 const NamedKernel& find_kernel(const char* name) {
-  for (const auto folder : {norm_kernels, conv_kernels, pool_kernels, update_kernels}) {
+  for (const auto folder : {norm_kernels, conv_kernels, pool_kernels, update_kernels,
+                            dropout_kernels, attention_kernels, head_kernels}) {
     for (const NamedKernel& kernel : folder()) {
       if (std::strcmp(kernel.name, name) == 0) return kernel;
     }
@@ -115,7 +110,7 @@ int fastnorm_launch_kernel(const fastnorm_launch* given_launch, fastnorm_error* 
   const int own = guarded(error, [&] {
     const NamedKernel& kernel = find_kernel(&given(given(given_launch, "launch").kernel, "kernel"));
     const Launch launch(*given_launch);
-    for (int64_t i = 0; i < launch.outputs(); ++i) ask_for_huge_pages(launch.out(i));
+    for (int64_t i = 0; i < launch.outputs(); ++i) prepare(launch.out(i));
     status = kernel.run(launch, error);
   });
   return own == FASTNORM_OK ? status : own;

@@ -54,5 +54,8 @@ const NamedKernels& norm_kernels();
 const NamedKernels& conv_kernels();
 const NamedKernels& pool_kernels();
 const NamedKernels& update_kernels();
+const NamedKernels& dropout_kernels();
+const NamedKernels& attention_kernels();
+const NamedKernels& head_kernels();
 
 }  // namespace fastnorm

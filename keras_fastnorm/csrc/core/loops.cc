@@ -1,16 +1,18 @@
 // Compiled once per instruction set, with FASTNORM_ISA as its name.
 #include "pool/loops.h"
 
+#include "attention/loops.h"
 #include "conv/depthwise_loops.h"
 #include "conv/product_loops.h"
 #include "conv/winograd_loops.h"
+#include "dropout/loops.h"
 #include "norm/kernels.h"
 #include "update/loops.h"
 
-#define FASTNORM_DEFINE_ISA(name)                                          \
-  extern const Isa isa_##name;                                             \
-  const Isa isa_##name = {#name,      kLanes,     all_finite,  kNormLoops, \
-                          kConvLoops, kPoolLoops, kUpdateLoops};
+#define FASTNORM_DEFINE_ISA(name)                                                            \
+  extern const Isa isa_##name;                                                               \
+  const Isa isa_##name = {#name,      kLanes,       all_finite,    kNormLoops,   kConvLoops, \
+                          kPoolLoops, kUpdateLoops, kDropoutLoops, kSoftmaxLoops};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {

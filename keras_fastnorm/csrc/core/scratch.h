@@ -1,6 +1,8 @@
 // Cuts of a range into tasks, and the memory that tasks work in.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <memory>
@@ -29,6 +31,17 @@ struct Cut {
   int64_t end(int64_t i) const { return std::min(size, (i + 1) * length); }
   int width(int64_t i) const { return static_cast<int>(end(i) - begin(i)); }
 };
+
+// Faulting fresh memory in 4 KB at a time takes longer than a kernel's pass over it.
+inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] uintptr_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  // Rounded outward: XLA's buffers lie side by side, and a gap would split a huge page.
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data), first = start / kHuge * kHuge;
+  const uintptr_t end = (start + bytes + kHuge - 1) / kHuge * kHuge;
+  if (bytes >= kHuge / 2) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 // Uninitialized, and aligned to a cache line.
 class Scratch {

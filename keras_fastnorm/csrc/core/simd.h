@@ -225,6 +225,19 @@ FASTNORM_INLINE Vec load(const float* from, int n = kLanes) {
   return v;
 }
 
+// Reads kLanes bytes.
+FASTNORM_INLINE Bits load_bytes(const uint8_t* from) {
+  uint8_t bytes __attribute__((vector_size(kLanes)));
+  memcpy(&bytes, from, kLanes);
+#if defined(FASTNORM_AVX512)
+  return bit_cast<Bits>(_mm512_maskz_cvtepu8_epi32(0xffff, bit_cast<__m128i>(bytes)));
+#elif defined(FASTNORM_AVX2)
+  return bit_cast<Bits>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(bytes))));
+#else
+  return __builtin_convertvector(bytes, Bits);
+#endif
+}
+
 template <class T>
 FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
   const Bits16 raw = encode(v, T{});

@@ -30,13 +30,23 @@ Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape
   return checked;
 }
 
+int64_t pixels_for_each_gate(const fastnorm_tensor* gate, const Shape& x) {
+  return shape_of(gate, "gate").size() > 2 || x[0] == 0 ? 1 : pixel_count(x) / x[0];
+}
+
+float* read_gate(const fastnorm_tensor* tensor, const char* name, const Shape& x,
+                 const fastnorm_tensor* gate) {
+  if (shape_of(gate, "gate").size() > 2) return floats(tensor, name, x, "x");
+  return floats(tensor, name, {x[0], x.back()}, "x's ends");
+}
+
 Source read_source(const fastnorm_prologue* prologue) {
   const Shape shape = input_shape(prologue);
   const float* gate = nullptr;
-  if (prologue->gate) gate = floats(prologue->gate, "gate", {shape[0], shape.back()}, "x's ends");
+  if (prologue->gate) gate = read_gate(prologue->gate, "gate", shape, prologue->gate);
   return {floats(prologue->x, "x", shape, "x"), shape.back(),
           read_elementwise(prologue->elementwise, shape), gate,
-          shape[0] ? pixel_count(shape) / shape[0] : 0};
+          gate ? pixels_for_each_gate(prologue->gate, shape) : 0};
 }
 
 Elementwise read_skip(const fastnorm_tensor* skip, const Shape& shape) {

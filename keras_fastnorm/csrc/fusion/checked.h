@@ -12,6 +12,10 @@ int64_t pixel_count(const Shape& images);
 
 // For a tensor of this shape.
 Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape);
+// A gate has a row for each image of x, or for each pixel. `tensor` is to have the gate's shape.
+int64_t pixels_for_each_gate(const fastnorm_tensor* gate, const Shape& x);
+float* read_gate(const fastnorm_tensor* tensor, const char* name, const Shape& x,
+                 const fastnorm_tensor* gate);
 Source read_source(const fastnorm_prologue* prologue);
 inline Shape input_shape(const fastnorm_prologue* prologue) {
   return image_shape(given(prologue, "x").x, "x");

@@ -89,6 +89,14 @@ void gate_backward(const Images& images, const Source& x, const float* gate, con
                    float* dx, float* dgate) {
   const int channels = images.channels;
   const Source gated(dy, channels, {}, gate, images.pixels);
+  if (images.pixels == 1) {  // there is nothing to sum
+    return Parts({1, images.count, channels})
+        .run([&](int64_t, int64_t, int64_t pixel, int count, float* spare) {
+          const Source product(x.view(pixel, count, spare), channels, {}, gated.x(pixel), 1);
+          product.view(0, count, dgate + pixel * channels);
+          gated.view(pixel, count, dx + pixel * channels);
+        });
+  }
   const std::vector<float> zeros(kMaxTileWidth + kMaxLanes);
   const auto kernel = active_isa().norm.find(kNoActivation, DType::kFloat32)->backward_sums;
   Parts(images).reduce(

@@ -60,9 +60,11 @@ int fastnorm_gate_backward(const fastnorm_prologue* x, const fastnorm_tensor* ga
                            const fastnorm_tensor* dgate, fastnorm_error* error) {
   return guarded(error, [&] {
     const Shape shape = input_shape(x);
-    gate_backward(read_images(shape), read_source(x), for_each_image(gate, "gate", shape),
+    Images images = read_images(shape);
+    if (pixels_for_each_gate(gate, shape) == 1) images = {pixel_count(shape), 1, images.channels};
+    gate_backward(images, read_source(x), read_gate(gate, "gate", shape, gate),
                   floats(dy, "dy", shape, "x"), floats(dx, "dx", shape, "x"),
-                  for_each_image(dgate, "dgate", shape));
+                  read_gate(dgate, "dgate", shape, gate));
   });
 }
 

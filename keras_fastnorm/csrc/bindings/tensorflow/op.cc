@@ -45,11 +45,12 @@ Tensor::Tensor(TF_Tensor* handle) : fastnorm_tensor{}, handle_(handle, TF_Delete
   shape = sizes_.data();  // a move leaves it in place
   data = TF_TensorData(handle);
   const int type = TF_TensorType(handle);
-  dtype = type == tf::kFloat      ? FASTNORM_FLOAT32
-          : type == tf::kHalf     ? FASTNORM_FLOAT16
-          : type == tf::kBFloat16 ? FASTNORM_BFLOAT16
-          : type == tf::kUint8    ? FASTNORM_UINT8
-                                  : FASTNORM_OTHER_DTYPE;
+  dtype = type == tf::kFloat                        ? FASTNORM_FLOAT32
+          : type == tf::kHalf                       ? FASTNORM_FLOAT16
+          : type == tf::kBFloat16                   ? FASTNORM_BFLOAT16
+          : type == tf::kUint8 || type == tf::kBool ? FASTNORM_UINT8
+          : type == tf::kInt32                      ? FASTNORM_INT32
+                                                    : FASTNORM_OTHER_DTYPE;
 }
 
 std::pair<int, int> Attributes::size(const char* name) const {

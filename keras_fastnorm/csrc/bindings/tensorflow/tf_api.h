@@ -101,7 +101,7 @@ void TF_GetInputTensorFromVariable(TF_OpKernelContext*, int index, bool lock_hel
 }  // extern "C"
 
 namespace fastnorm::tf {
-constexpr int kFloat = 1, kUint8 = 4, kBFloat16 = 14, kHalf = 19;
+constexpr int kFloat = 1, kInt32 = 3, kUint8 = 4, kBool = 10, kBFloat16 = 14, kHalf = 19;
 constexpr int kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8, kFailedPrecondition = 9,
               kInternal = 13;
 }  // namespace fastnorm::tf

@@ -15,6 +15,7 @@ enum Type : int {
   kBool = 1,
   kInt64 = 5,
   kUint8 = 6,
+  kUint32 = 8,
   kFloat16 = 10,
   kFloat32 = 11,
   kFloat64 = 12,

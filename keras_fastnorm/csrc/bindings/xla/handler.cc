@@ -58,11 +58,12 @@ std::vector<fastnorm_tensor> tensors(const Buffers& buffers, int64_t count) {
   std::vector<fastnorm_tensor> found;
   for (int64_t i = 0; i < count; ++i) {
     const Buffer& b = *buffers.items[i];
-    const int dtype = b.dtype == kFloat32    ? FASTNORM_FLOAT32
-                      : b.dtype == kFloat16  ? FASTNORM_FLOAT16
-                      : b.dtype == kBFloat16 ? FASTNORM_BFLOAT16
-                      : b.dtype == kUint8    ? FASTNORM_UINT8
-                                             : FASTNORM_OTHER_DTYPE;
+    const int dtype = b.dtype == kFloat32                     ? FASTNORM_FLOAT32
+                      : b.dtype == kFloat16                   ? FASTNORM_FLOAT16
+                      : b.dtype == kBFloat16                  ? FASTNORM_BFLOAT16
+                      : b.dtype == kUint8 || b.dtype == kBool ? FASTNORM_UINT8
+                      : b.dtype == kUint32                    ? FASTNORM_INT32
+                                                              : FASTNORM_OTHER_DTYPE;
     found.push_back({b.data, b.shape, static_cast<int32_t>(b.rank), dtype});
   }
   return found;

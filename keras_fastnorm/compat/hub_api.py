@@ -1,0 +1,18 @@
+"""Functions of KerasHub's that we know, checked on 0.32. It is never imported."""
+
+from typing import Any
+
+
+def is_gelu(function: Any) -> bool:
+    """Its dense layers get the approximate GELU as a function of its own."""
+    return _is(function, "keras_utils", "gelu_approximate")
+
+
+def is_input_check(function: Any) -> bool:
+    """A task's `__call__` refuses strings, and is otherwise Keras' own."""
+    return _is(function, "pipeline_model", "__call__")
+
+
+def _is(function: Any, module: str, name: str) -> bool:
+    own = getattr(function, "__globals__", {}).get("__name__")
+    return own == f"keras_hub.src.utils.{module}" and function.__name__ == name

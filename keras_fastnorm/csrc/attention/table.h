@@ -1,0 +1,35 @@
+// A softmax's inner loops, as each instruction set offers them. Each takes one row.
+//
+// They read and write whole vectors, so all rows but `bias` need room for kMaxLanes more.
+#pragma once
+
+#include "core/isa.h"
+
+namespace fastnorm {
+
+// A term this far below the largest counts as 0. It is 4e-31 of that, and would soon be subnormal.
+constexpr float kNegligible = 70;
+
+// Each pointer but the first may be null.
+struct ScoreRow {
+  float* scores;
+  int count;
+  const float* bias = nullptr;
+  const uint8_t* seen = nullptr;   // not 0 where the mask lets a key be seen
+  const float* factors = nullptr;  // dropout's
+  float scale = 1, fill = 0;
+  bool zeroes_unseen = false;
+};
+
+struct SoftmaxLoops {
+  // scores = seen ? scores * scale + bias : fill. Returns the largest.
+  float (*prepare)(const ScoreRow&);
+  // After that, scores = exp(scores - shift). Returns their sum.
+  float (*exponentiate)(const ScoreRow&, float shift);
+  // After that, scores *= inverse_sum * factors. They are then the weights of the values.
+  void (*normalize)(const ScoreRow&, float inverse_sum);
+  // As that, and turns the weights' gradient into `factor` times that of the prepared scores.
+  void (*backward)(const ScoreRow&, float inverse_sum, float factor, float* gradient);
+};
+
+}  // namespace fastnorm

@@ -1,0 +1,51 @@
+#include "gemm/packed.h"
+
+namespace fastnorm {
+namespace {
+
+// A panel of this depth stays in the first cache, and a block of these rows in the second.
+constexpr int kDepth = 256, kRows = 192;
+
+}  // namespace
+
+Packed::Packed(MatrixView b, int depth, int columns, float* memory)
+    : panels_(memory), depth_(depth), columns_(columns) {
+  for (int j = 0; j < columns; j += kBlockColumns) {
+    const int width = std::min(kBlockColumns, columns - j);
+    active_isa().conv.pack({b.at(0, j), b.row_stride, b.column_stride, depth, width, depth},
+                           memory + int64_t{j} * depth, nullptr);
+  }
+}
+
+void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Result result) const {
+  const ConvLoops& loops = active_isa().conv;
+  const Cut pieces = Cut::at_most(depths.size(), kDepth, 1);
+  // A product steps from panel to panel by its own depth, so a part of the depth takes one panel.
+  const int step = pieces.length == depth_ ? kBlockColumns : loops.panel_columns;
+  Product p{};
+  p.transposed = a.column_stride != 1;
+  p.a_stride = p.transposed ? a.column_stride : a.row_stride;
+  p.out_stride = result.stride;
+  for (int64_t piece = 0; piece < pieces.count; ++piece) {
+    const int64_t k = depths.begin + pieces.begin(piece);
+    const bool adds = piece > 0 || result.start == result.out;
+    p.depth = pieces.width(piece), p.start_stride = adds ? result.stride : 0;
+    for (int i = 0; i < rows; i += kRows) {
+      p.a = a.at(i, pieces.begin(piece)), p.rows = std::min(kRows, rows - i);
+      for (int j = 0; j < columns.size(); j += step) {
+        p.panels = panels_ + int64_t{columns.begin + j} * depth_ + k * loops.panel_columns;
+        p.columns = std::min(step, columns.size() - j);
+        p.out = result.out + i * result.stride + j;
+        p.start = adds ? p.out : result.start ? result.start + j : nullptr;
+        loops.multiply(p);
+      }
+    }
+  }
+}
+
+MatrixView copy_rows(MatrixView from, int64_t rows, int64_t columns, float* to) {
+  for (int64_t i = 0; i < rows; ++i) std::copy_n(from.at(i, 0), columns, to + i * spread(columns));
+  return {to, spread(columns)};
+}
+
+}  // namespace fastnorm

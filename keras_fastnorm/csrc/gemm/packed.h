@@ -1,0 +1,54 @@
+// Matrix products on one thread, with a right operand that is packed once for many of them.
+#pragma once
+
+#include "conv/table.h"
+#include "core/scratch.h"
+
+namespace fastnorm {
+
+struct MatrixView {
+  const float* data;
+  int64_t row_stride, column_stride = 1;
+
+  MatrixView transposed() const { return {data, column_stride, row_stride}; }
+  const float* at(int64_t row, int64_t column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+};
+
+struct Range {
+  int begin, end;
+
+  int size() const { return end - begin; }
+};
+
+// out = start + a product, where `start` is null, one row for all, or `out` itself.
+struct Result {
+  float* out;
+  int64_t stride;
+  const float* start = nullptr;
+};
+
+class Packed {
+ public:
+  // A range of columns must begin at a multiple of this.
+  static constexpr int kUnit = 2 * kMaxLanes;
+  static int64_t size(int64_t depth, int64_t columns) { return depth * round_up(columns, kUnit); }
+
+  Packed(MatrixView b, int depth, int columns, float* memory);
+
+  // a * b[depths, columns]. One of a's strides is 1, and `depths` is not empty.
+  void multiply(MatrixView a, int rows, Range depths, Range columns, Result result) const;
+  void multiply(MatrixView a, int rows, Result result) const {
+    multiply(a, rows, {0, depth_}, {0, columns_}, result);
+  }
+
+ private:
+  const float* panels_;
+  int depth_, columns_;
+};
+
+// Copies rows to where they lie side by side, `spread(columns)` apart.
+MatrixView copy_rows(MatrixView from, int64_t rows, int64_t columns, float* to);
+
+}  // namespace fastnorm

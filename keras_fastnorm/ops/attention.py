@@ -1,0 +1,108 @@
+"""Attention that never holds all its scores. `passes/attention.py` finds it in a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keras import ops
+
+from keras_fastnorm.ops.base import Attributes, Launch, Op, Output, Pullback, Run, Upstream, plus
+from keras_fastnorm.ops.dropout import Noise
+from keras_fastnorm.ops.tensors import sizes_of
+
+MOST_MASKS = 4
+
+
+def causal_mask(query: Any, value: Any) -> Any:
+    """As the attention layers' own, with no integer for each score."""
+    rows, columns = (ops.arange(sizes_of(x)[1]) for x in (query, value))
+    return ops.greater_equal(rows[None, :, None], columns[None, None, :])
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsMask(Op):
+    """True where a key is seen: from numbers, or from a mask of the keys that are not."""
+
+    name = "as_mask"
+
+    inverts: bool
+
+    def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
+        return (Output(shape, "bool"),)
+
+    def reference(self, x: Any) -> Sequence[Any]:
+        return [ops.logical_not(x) if self.inverts else ops.greater(x, 0.5)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Op):
+    """`dropout(softmax(where(seen, q @ k.T * scale + bias, fill))) @ v`, for each head.
+
+    Of q, k and v, which are [batch, tokens, heads, width]; then the bias, the state of dropout's
+    generator and four masks, each of which may be None. Runs of q's heads may share one of k's.
+    """
+
+    name = "attention"
+
+    scale: float = 1.0
+    fill: float = 0.0
+    causal: bool = False
+    zeroes_unseen: bool = False  # whether a query that sees no key gives zeros
+    noise: Noise | None = None
+
+    def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
+        return (Output((*shape[:-1], others[1].shape[-1])),)
+
+    def reference(self, q: Any, k: Any, v: Any, *others: Any) -> Sequence[Any]:
+        bias, state, *masks = others
+        k, v = (ops.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+        scores = plus(ops.einsum("bthd,bshd->bhts", q, k) * self.scale, bias)
+        masks = [x for x in masks if x is not None] + ([causal_mask(q, v)] if self.causal else [])
+        for mask in masks:
+            scores = ops.where(mask, scores, self.fill)
+        if self.zeroes_unseen:
+            masks.append(scores != float("-inf"))
+            scores = ops.maximum(scores, -3e38)
+        weights = ops.softmax(scores)
+        for mask in masks if self.zeroes_unseen else ():
+            weights = ops.where(mask, weights, 0.0)
+        weights = self.noise.applied(weights, state) if self.noise else weights
+        return [ops.einsum("bhts,bshd->bthd", weights, v)]
+
+    def attributes(self) -> Attributes:
+        own = ("scale", self.scale), ("fill", self.fill), ("causal", self.causal)
+        noise = self.noise.attributes() if self.noise else ()
+        return *own, ("zeroes_unseen", self.zeroes_unseen), *noise
+
+    def saved(self, inputs: Any, outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
+        return tuple(inputs)
+
+    def backward(self, run: Run, saved: Any, up: Upstream) -> Sequence[Any]:
+        q, k, _ = shapes = [sizes_of(x) for x in saved[:3]]
+        inputs, dbias = (*saved, up.dy), None
+        found = run(Launch(self, "attention_backward", inputs, tuple(map(Output, shapes))))
+        if up.needed[3]:  # only this holds all the scores, so a trace can leave it out
+            whole = Output((q[0], q[2], q[1], k[1]))
+            (dscores,) = run(Launch(self, "attention_score_gradient", inputs, (whole,)))
+            dbias = _summed_like(dscores, saved[3])
+        return *found, dbias
+
+    def attention_backward(self, pullback: Pullback, shapes: Any, *inputs: Any) -> Any:
+        q, k, v, *others, dy = inputs
+        return pullback(lambda *xs: self.reference(*xs, *others)[0], [q, k, v], dy)
+
+    def attention_score_gradient(self, pullback: Pullback, shapes: Any, *inputs: Any) -> Any:
+        q, k, v, bias, *others, dy = inputs
+        whole = ops.zeros(shapes[0], "float32") + bias
+        return pullback(lambda bias: self.reference(q, k, v, bias, *others)[0], [whole], dy)
+
+
+def _summed_like(gradient: Any, bias: Any) -> Any:
+    """Over the axes along which the bias was repeated. An unknown size may turn out to be 1."""
+    for axis, size in enumerate(sizes_of(bias)):
+        if not isinstance(size, int):
+            total = ops.sum(gradient, axis, keepdims=True)
+            gradient = ops.where(size == 1, total, gradient)[(*[slice(None)] * axis, slice(size))]
+        elif size == 1:
+            gradient = ops.sum(gradient, axis, keepdims=True)
+    return gradient
