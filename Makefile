@@ -5,7 +5,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # A worker holds a whole framework, and some tests start more processes.
 MAX_WORKERS ?= 4
 # The oldest Keras that we support, and the one that KerasHub needs.
-OLDER_KERAS ?= 3.12.0 3.15.1
+HUB_KERAS := 3.15.1
+OLDER_KERAS ?= 3.12.0 $(HUB_KERAS)
 
 bin := $(VENV)/bin
 library_sources := pyproject.toml CMakeLists.txt $(shell find keras_fastnorm/csrc -type f)
@@ -34,19 +35,28 @@ test-slow: export TF_MKL_ALLOC_MAX_BYTES = 68719476736
 test-slow: $(VENV)/.installed-dev
 	$(call on_each_backend,-m slow)
 
-# Every layer that we convert, against each release's own stock. Its quick slice is in `make test`
-# for the newest release, and `make test-releases SWEEP=` runs that slice on the older ones.
+# Every layer that we convert, against each release's own stock, and KerasHub's models. The quick
+# slice is in `make test` for the newest release, and `SWEEP=` runs that slice on the older ones.
 SWEEP ?= -o addopts=--strict-markers
-sweep := $(bin)/python -m pytest tests/contract/test_every_layer.py $(SWEEP) $(PYTEST_ARGS)
-test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%)
+in_full := $(addprefix tests/contract/test_,attention.py dropout.py transformer_blocks.py head.py)
+sweep := tests/contract/test_every_layer.py $(if $(SWEEP),$(in_full)) $(SWEEP) $(PYTEST_ARGS)
+hub := build/keras-$(HUB_KERAS)
+test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%) build/hub
 	for backend in tensorflow jax torch; do \
-		for path in $(OLDER_KERAS:%=build/keras-%) $(if $(SWEEP),.); do \
-			echo PYTHONPATH=$$path KERAS_BACKEND=$$backend $(sweep); \
+		run="KERAS_BACKEND=$$backend $(bin)/python -m pytest"; \
+		echo PYTHONPATH=$(CURDIR)/$(hub):$(CURDIR)/build/hub $$run tests/hub $(sweep); \
+		for path in $(filter-out $(hub),$(OLDER_KERAS:%=build/keras-%)) $(if $(SWEEP),.); do \
+			echo PYTHONPATH=$$path $$run $(sweep); \
 		done; \
-	done | xargs -L 1 -P 2 env
+	done | sed 's/ *$$//' | xargs -L 1 -P 2 env
 
 build/keras-%: | $(bin)/python
 	$(bin)/python -m pip install --no-deps --target $@ keras==$*
+
+# Kept apart, since KerasHub's own requirements would replace Keras and TensorFlow.
+build/hub: | $(bin)/python
+	$(bin)/python -m pip install --no-deps --target $@ keras-hub==0.32.0 tensorflow-text \
+		kagglehub kagglesdk regex sentencepiece 'tokenizers<1'
 
 lint: $(VENV)/.installed-dev
 	$(bin)/ruff check .
@@ -54,7 +64,7 @@ lint: $(VENV)/.installed-dev
 	$(bin)/mypy
 
 # Without its dependencies, OpenVINO comes without its telemetry.
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench $(hub) build/hub
 	$(bin)/python -m pip install --no-deps openvino
 	$(bin)/python benchmarks/run.py
 

@@ -5,13 +5,12 @@ from typing import Any
 import keras
 import page
 from keras import layers, ops
-from steps import BACKENDS, ms, race
+from steps import ALL_BACKENDS, ms, race
 
 from keras_fastnorm.tools.cli.contenders import Contender
 from keras_fastnorm.tools.cli.workloads import Step, Workload
 from keras_fastnorm.tools.timing.pairing import ratio
 
-_ALL_BACKENDS = {"tensorflow": "TensorFlow", **BACKENDS}
 _WIDTH = 32
 
 
@@ -53,7 +52,7 @@ def chain_step(count: int) -> Step:
 
 def subclassed() -> str:
     rows = []
-    for backend, name in _ALL_BACKENDS.items():
+    for backend, name in ALL_BACKENDS.items():
         entries = {
             form: Contender("capture:blocks_step", {"form": form}, {"KERAS_BACKEND": backend})
             for form in ("functional", "subclassed")
@@ -65,7 +64,7 @@ def subclassed() -> str:
 
 def depth() -> str:
     counts, rows = (250, 500, 1000), []
-    for backend, name in _ALL_BACKENDS.items():
+    for backend, name in ALL_BACKENDS.items():
         entries = {
             str(n): Contender("capture:chain_step", {"count": n}, {"KERAS_BACKEND": backend})
             for n in counts

@@ -25,6 +25,7 @@ _BATCHES = {
     **{"vit": 16, "transformer": 16, "alexnet": 16, "googlenet": 16, "smallnet": 64},
 }
 BACKENDS = {"jax": "JAX", "torch": "PyTorch"}
+ALL_BACKENDS = {"tensorflow": "TensorFlow", **BACKENDS}
 _GAINS = ("speed-up", "first step, s", "peak memory, MiB")
 EITHER_SETTING = ("stock, ms, on / off", "fused, ms, on / off", *_GAINS, "fused, off over on")
 
@@ -49,7 +50,7 @@ def race(entries: Mapping[str, Contender], rounds: int) -> dict[str, Result]:
     return results
 
 
-def _gains(results: Mapping[str, Result]) -> list[str]:
+def gains(results: Mapping[str, Result]) -> list[str]:
     stock, fused = (results[better(results, side)] for side in SIDES)
     if not bench.same_loss(stock, fused, "float32"):
         raise RuntimeError(f"The results differ: {stock.first_loss} and {fused.first_loss}.")
@@ -70,7 +71,7 @@ def _sides(workload: Workload, **environment: str) -> dict[str, Contender]:
 def with_either_setting(sides: Mapping[str, Contender], rounds: int = 5) -> list[object]:
     found = race(on_and_off(sides), rounds)
     times = [ms(found[f"{side} on"], found[f"{side} off"]) for side in SIDES]
-    return [*times, *_gains(found), ratio(found["fused off"].seconds, found["fused on"].seconds)]
+    return [*times, *gains(found), ratio(found["fused off"].seconds, found["fused on"].seconds)]
 
 
 def training(names: Iterable[str] = _BATCHES) -> str:
@@ -103,7 +104,7 @@ def batches() -> str:
         chosen = (better(large, side) for side in SIDES)
         stock, fused = ((large[name].peak_mb - small[name].peak_mb) / 28 for name in chosen)
         growth = f"{stock:.0f} → {fused:.0f} ({fused / stock:.2f}x)"
-        rows.append([model, _gains(small)[0], _gains(large)[0], growth])
+        rows.append([model, gains(small)[0], gains(large)[0], growth])
     return page.table(["model", "speed-up, batch 4", "batch 32", "peak MiB per added image"], rows)
 
 
@@ -136,6 +137,6 @@ def backends() -> str:
         found = race(_sides(workload, KERAS_BACKEND=backend) | reference, 3)
         cells = [work, model, BACKENDS[backend], *(ms(found[side]) for side in SIDES)]
         share = reference and ratio(found[better(found, "ours")].seconds, found["fused"].seconds)
-        rows.append([*cells, *_gains(found), share or ""])
+        rows.append([*cells, *gains(found), share or ""])
     header = ["work", "model", "backend", "stock, ms", "fused, ms", *_GAINS]
     return page.table([*header, "share of our speed on TensorFlow"], rows)

@@ -1,6 +1,7 @@
 """Seeded random models, each as a pair: one to convert, and one of stock layers to judge it by.
 
-To cover a new layer, give `Builder` a method that calls it, and list that in `MOVES`.
+To cover a new layer, give `Builder` a method that calls it, and list that in `MOVES`
+or in `SEQUENCE_MOVES`.
 """
 
 import keras
@@ -56,11 +57,29 @@ class Subclassed(layers.Layer):
         return self.activation(y if self.add is None else self.add([x, y]))
 
 
+class FromOps(layers.Layer):
+    """An RMS norm and causal attention with one head, written out."""
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape[-1:])
+
+    def call(self, x):
+        y = x * ops.rsqrt(ops.mean(ops.square(x), -1, keepdims=True) + 0.1) * self.scale
+        y, count = ops.expand_dims(y, 2), x.shape[1]
+        scores = ops.einsum("bthd,bshd->bhts", y, y) / x.shape[-1]
+        weights = ops.softmax(ops.where(ops.tril(ops.ones((count, count), "bool")), scores, -1e9))
+        return x + ops.squeeze(ops.einsum("bhts,bshd->bthd", weights, y), 2)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
 class Builder:
     """Makes the same draws for both sides."""
 
-    def __init__(self, seed, ours):
-        self.rng, self.ours = np.random.default_rng(seed), ours
+    def __init__(self, seed, ours, moves):
+        keras.utils.set_random_seed(seed)
+        self.rng, self.ours, self.moves = np.random.default_rng(seed), ours, moves
         self.layers, self.margins, self.kinked = [], [], set()
         self.shape = (self.number(2, 4), *(self.number(3, 10) for _ in "hw"), self.channels())
         self.model = self.graph(self.shape[1:], self.number(2, 6), most_outputs=3)
@@ -90,7 +109,7 @@ class Builder:
         tensors = [keras.Input(shape)]
         for _ in range(moves):
             x = tensors[-1] if self.chance(0.8) else self.pick(tensors)
-            tensors += self.pick(MOVES)(self, x, tensors)
+            tensors += self.pick(self.moves)(self, x, tensors)
         others = [self.pick(tensors[1:]) for _ in range(self.number(1, most_outputs) - 1)]
         outputs = list({id(y): y for y in (tensors[-1], *others)}.values())
         return keras.Model(tensors[0], outputs if len(outputs) > 1 else outputs[0])
@@ -267,10 +286,53 @@ class Builder:
         self.watch_kinks(activation)
         return [y]
 
+    def as_sequence(self, x, function):
+        y = function(layers.Reshape((-1, x.shape[-1]))(x))
+        return [layers.Reshape((*x.shape[1:3], y.shape[-1]))(y)]
+
+    def attention(self, x, tensors):
+        heads, width, other = self.number(1, 2), self.channels(), self.pick(tensors)
+        if self.chance(0.5):
+            layer = layers.MultiHeadAttention(heads, width, self.channels())
+        else:
+            layer = layers.GroupQueryAttention(width, heads * self.number(1, 2), heads)
+        crosses, options = self.chance(0.3), {"use_causal_mask": self.chance(0.5)}
+
+        def attend(y):
+            keys = layers.Reshape((-1, other.shape[-1]))(other) if crosses else y
+            return self.made(layer)(y, keys, **options)
+
+        return self.as_sequence(x, attend)
+
+    def from_ops(self, x, tensors):
+        return self.as_sequence(x, self.made(FromOps()))
+
+    def gated_unit(self, x, tensors):
+        width, name = self.channels(), self.pick(["silu", "gelu"])
+        gate, up = (self.made(layers.Dense(width, each))(x) for each in (name, None))
+        return [self.made(layers.Dense(x.shape[-1]))(gate * up)]
+
+    def dropout(self, x, tensors):
+        """In float32 on both sides, since a mask depends on the dtype."""
+        (x,) = self.gated_unit(x, tensors) if self.chance(0.5) else self.convolution(x, tensors)[-1:]
+        y = self.made(layers.Dropout(0.25, dtype="float32"))(x)
+        y = y if self.ours else ops.cast(y, keras.config.dtype_policy().compute_dtype)
+        return self.add(y, tensors) if self.chance(0.5) else [y]
+
+    def reseed(self):
+        keras.utils.set_random_seed(0)
+        for index, layer in enumerate(self.layers):
+            for generator in layer._seed_generators:
+                generator.state.assign([index, 0])
+
 
 MOVES = [
     *[Builder.unit] * 5,
     *(Builder.convolution, Builder.activation, Builder.add),
     *(Builder.other_product, Builder.pool, Builder.excite, Builder.join),
     *(Builder.fused, Builder.nested, Builder.subclassed),
+]
+SEQUENCE_MOVES = [
+    *(Builder.attention, Builder.attention, Builder.from_ops, Builder.gated_unit),
+    *(Builder.dropout, Builder.unit, Builder.add, Builder.nested),
 ]

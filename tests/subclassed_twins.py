@@ -8,12 +8,14 @@ from keras_fastnorm.compat import graph_api
 
 FUNCTIONS = {
     "Add": "{} + {}",
+    "Multiply": "{} * {}",
     "Relu": "ops.relu({})",
     "Relu6": "ops.relu6({})",
     "Silu": "ops.silu({})",
     "LeakyRelu": "ops.leaky_relu({})",
     "Gelu": "ops.gelu({})",
 }
+NAMED = ("residual", "use_causal_mask")
 SOURCE = """
 import keras
 from keras import ops
@@ -44,7 +46,7 @@ def written_out(model, folder):
     for node in nodes:
         operation, given = node.operation, list(map(text, node.arguments.args))
         if isinstance(operation, keras.Layer):
-            named = [f"{k}={text(x)}" for k, x in node.arguments.kwargs.items() if k == "residual"]
+            named = [f"{k}={text(x)}" for k, x in node.arguments.kwargs.items() if k in NAMED]
             call = f"self.parts[{own.index(operation)}]({', '.join(given + named)})"
         else:
             call = FUNCTIONS[type(operation).__name__].format(*given)

@@ -237,6 +237,9 @@ int fastnorm_dropout(const fastnorm_prologue* x, const fastnorm_noise* noise,
 typedef struct {
   /* [batch, tokens, heads, width]. Equal runs of q's heads may share one of k's and v's. */
   const fastnorm_tensor *q, *k, *v;
+  /* Or k and v are null, and q is [batch, tokens, all three side by side]. So are their gradients.
+   * These are then the numbers of q's and of k's heads, and the widths of k and of v. */
+  int32_t split[4];
   const fastnorm_tensor *bias, *masks[4]; /* each broadcasts to the scores, or is null */
   fastnorm_noise noise;                   /* with a null state for no dropout */
   float scale, fill;

@@ -133,7 +133,7 @@ class Capture(Recorder):
         types = tuple([x.type for x in operands])
         if function is keras.ops.cast and operands and _changes_nothing(types[0][1], arguments):
             return (given[0],)
-        found = functions.read(function, arguments, types) if operands else None
+        found = functions.read(function, arguments, types) if operands or not given else None
         # A view may be the same object as its operand, and so have that one's mask.
         if found and (found.template.is_fresh or all([x.mask is None for x in operands])):
             self._variables |= {operands[index].id: x for index, x in variables.items()}

@@ -113,6 +113,8 @@ def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Typ
         mask = Output((1, *[shape[1] for shape, _ in types]), "bool")
         call = Call(results=(mask,), function="CausalMask")
         return reading.built(builder, builder.add(call, stock, *builder.operands)).template
+    if not types:
+        return _constant(builder, stock, function, *arguments)
     inputs = [keras.KerasTensor(known(shape), dtype) for shape, dtype in types]
     args, kwargs = filled(arguments, iter(inputs))
     if keras.backend.backend() != "jax" and any(function is each for each in _OPERATORS):
@@ -153,6 +155,19 @@ def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Typ
     )
     template = reading.built(builder, builder.add(call, stock, *builder.operands)).template
     return template._replace(is_list=isinstance(result, list | tuple))
+
+
+def _constant(builder: Builder, stock: Value, function: Any, args: Any, kwargs: Any) -> Any:
+    """`ops.cast` of a number, as attention's scale often is."""
+    given = [*args, *kwargs.values()]
+    if (
+        function is not keras.ops.cast
+        or given[1:] != ["float32"]
+        or not tensors.is_number(given[0])
+    ):
+        return None
+    call = Call(results=(Output((), "float32"),), function="Constant", arguments=(given[0],))
+    return reading.built(builder, builder.add(call, stock)).template
 
 
 def _has_one_dtype(name: str, dtypes: list[str]) -> bool:

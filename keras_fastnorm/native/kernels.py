@@ -20,11 +20,11 @@ from keras_fastnorm.ops.kernels import Context, Kernel
 from keras_fastnorm.ops.mean import Mean
 from keras_fastnorm.ops.pool import Pool
 from keras_fastnorm.ops.sample_norm import SampleNorm
+from keras_fastnorm.ops.tensors import usual
 
 # Launches an op on its inputs under the backend's autograd, and gives its outputs.
 Apply = Callable[..., Sequence[Any]]
 _MOST_TAPS = 256  # a byte tells which one was the maximum
-_USUAL_SIZE = 32  # stands in for one that is unknown while tracing, as Keras' default batch
 
 
 class Rival(NamedTuple):
@@ -95,7 +95,7 @@ def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
     if isa not in ("avx2", "avx512"):
         return "our kernels are for AVX2 and AVX-512"
     op, x = node.op, node.inputs[0]
-    sizes = [size if isinstance(size, int) else _USUAL_SIZE for size in x.shape]
+    sizes = usual(x.shape)
     # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
     if isinstance(op, Attention):
         return "the framework's attention is faster for so few queries" if sizes[1] < 8 else ""

@@ -49,12 +49,17 @@ class Attention(Op):
     causal: bool = False
     zeroes_unseen: bool = False  # whether a query that sees no key gives zeros
     noise: Noise | None = None
+    # If set, q holds all three side by side, and k and v are None. These are then the numbers of
+    # q's and of k's heads, and the widths of k and of v.
+    split: tuple[int, ...] = ()
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
-        return (Output((*shape[:-1], others[1].shape[-1])),)
+        last = self.split[::3] or (shape[2], others[1].shape[-1])
+        return (Output((*shape[:2], *last)),)
 
     def reference(self, q: Any, k: Any, v: Any, *others: Any) -> Sequence[Any]:
         bias, state, *masks = others
+        q, k, v = self._apart(q) if self.split else (q, k, v)
         k, v = (ops.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
         scores = plus(ops.einsum("bthd,bshd->bhts", q, k) * self.scale, bias)
         masks = [x for x in masks if x is not None] + ([causal_mask(q, v)] if self.causal else [])
@@ -72,29 +77,38 @@ class Attention(Op):
     def attributes(self) -> Attributes:
         own = ("scale", self.scale), ("fill", self.fill), ("causal", self.causal)
         noise = self.noise.attributes() if self.noise else ()
-        return *own, ("zeroes_unseen", self.zeroes_unseen), *noise
+        return *own, ("zeroes_unseen", self.zeroes_unseen), ("split", self.split), *noise
 
     def saved(self, inputs: Any, outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
         return tuple(inputs)
 
     def backward(self, run: Run, saved: Any, up: Upstream) -> Sequence[Any]:
-        q, k, _ = shapes = [sizes_of(x) for x in saved[:3]]
+        shapes = [sizes_of(x) for x in saved[:3] if x is not None]
         inputs, dbias = (*saved, up.dy), None
         found = run(Launch(self, "attention_backward", inputs, tuple(map(Output, shapes))))
         if up.needed[3]:  # only this holds all the scores, so a trace can leave it out
-            whole = Output((q[0], q[2], q[1], k[1]))
+            whole = Output(
+                (*up.shape[:1], (self.split or up.shape[2:])[0], up.shape[1], shapes[-1][1])
+            )
             (dscores,) = run(Launch(self, "attention_score_gradient", inputs, (whole,)))
             dbias = _summed_like(dscores, saved[3])
-        return *found, dbias
+        return *[*found, None, None][:3], dbias
 
     def attention_backward(self, pullback: Pullback, shapes: Any, *inputs: Any) -> Any:
-        q, k, v, *others, dy = inputs
-        return pullback(lambda *xs: self.reference(*xs, *others)[0], [q, k, v], dy)
+        count = len(shapes)
+        *others, dy = inputs[count:]
+        return pullback(lambda *xs: self.reference(*xs, *others)[0], inputs[:count], dy)
 
     def attention_score_gradient(self, pullback: Pullback, shapes: Any, *inputs: Any) -> Any:
         q, k, v, bias, *others, dy = inputs
         whole = ops.zeros(shapes[0], "float32") + bias
         return pullback(lambda bias: self.reference(q, k, v, bias, *others)[0], [whole], dy)
+
+    def _apart(self, x: Any) -> list[Any]:
+        heads, key_heads, width, value_width = self.split
+        parts = ops.split(x, [heads * width, (heads + key_heads) * width], -1)
+        sizes = (heads, width), (key_heads, width), (key_heads, value_width)
+        return [ops.reshape(y, (*sizes_of(x)[:2], *n)) for y, n in zip(parts, sizes, strict=True)]
 
 
 def _summed_like(gradient: Any, bias: Any) -> Any:

@@ -39,6 +39,11 @@ def known(shape: Shape) -> Shape:
     return tuple([n if isinstance(n, int) else None for n in shape])
 
 
+def usual(shape: Shape) -> Shape:
+    """For choosing a kernel, with Keras' default batch size for each size that is unknown."""
+    return tuple([n if isinstance(n, int) else 32 for n in shape])
+
+
 def broadcast(*shapes: Shape) -> Shape | None:
     """None if they don't."""
     rank, result = max([len(shape) for shape in shapes]), []

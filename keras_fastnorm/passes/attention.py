@@ -116,23 +116,35 @@ def _from_weights(editor: Editor, x: Value, match: _Match) -> Node | None:
 
 def _from_scores(editor: Editor, node: Node | None, match: _Match) -> Node | None:
     """Walks back through any scaling."""
-    while node and is_call(node, "Multiply", "Divide", "TrueDivide"):
-        match.nodes.append(node)
-        scores, factor = arguments_of(node)
-        divides = not is_call(node, "Multiply")
-        if not divides and not (isinstance(scores, Value) and scores.shape):
-            scores, factor = factor, scores
-        if is_number(factor) and factor != 0:
-            match.op = replace(match.op, scale=match.op.scale * float(factor) ** (1 - 2 * divides))
-        elif isinstance(factor, Value) and not factor.shape:
+    while node and (scaling := _scaling(editor, node)):
+        scores, factor, nodes = scaling
+        match.nodes += nodes
+        if factor is None:
             match.scalings.append(node)
         else:
-            return None
-        node = editor.maker(scores) if isinstance(scores, Value) else None
+            match.op = replace(match.op, scale=match.op.scale * factor)
+        node = editor.maker(scores)
     if node is None or not products.equation(node):
         return None
     match.nodes.append(node)
     return node
+
+
+def _scaling(editor: Editor, node: Node) -> tuple[Value, float | None, list[Node]] | None:
+    """Of a tensor times or over a scalar: the tensor, the factor if it is known, and the nodes."""
+    if not is_call(node, "Multiply", "Divide", "TrueDivide"):
+        return None
+    (x, factor), nodes, divides = arguments_of(node), [node], not is_call(node, "Multiply")
+    if not divides and not (isinstance(x, Value) and x.shape):
+        x, factor = factor, x
+    constant = editor.only_maker(factor) if isinstance(factor, Value) else None
+    if constant and is_call(constant, "Constant"):
+        (factor,), nodes = arguments_of(constant), [node, constant]
+    if not isinstance(x, Value) or not x.shape:
+        return None
+    if is_number(factor) and factor != 0:
+        return x, 1 / float(factor) if divides else float(factor), nodes
+    return (x, None, nodes) if isinstance(factor, Value) and not factor.shape else None
 
 
 def _with_labels(match: _Match, first: Node, *last: Labelled) -> _Match | str:
@@ -186,6 +198,13 @@ def _fuse(editor: Editor, last: Node, match: _Match) -> None:
     factors, is_causal = masks.factors(editor, last, match.mask, rank, match.inverts_mask)
     bias = match.bias and masks.aligned(editor, last, match.bias, rank)
     editor.absorb(last, "attention", *match.nodes)
+    scaling = (maker := editor.only_maker(q.value)) and _scaling(editor, maker)
+    if scaling and scaling[1] is not None:
+        editor.absorb(last, "", *scaling[2])
+        q, match.op = (
+            q._replace(value=scaling[0]),
+            replace(match.op, scale=match.op.scale * scaling[1]),
+        )
     for node in match.scalings:
         place = 1 if node.inputs[1].shape else 2
         scaled = editor.like(q.value, learns=node.outputs[0].learns)

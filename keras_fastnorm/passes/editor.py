@@ -78,7 +78,8 @@ class Editor:
 
     def absorb(self, host: Node, text: str, *guests: Node) -> None:
         """Removes the nodes that the host's kernel will run as `text`."""
-        self.note(host, host, text)
+        if text:
+            self.note(host, host, text)
         for guest in guests:
             self.remove(guest)
             self.note(host, guest, "")

@@ -48,6 +48,7 @@ def test_self_attention(kind, dropout, causal, traced):
         lambda: attending(KINDS[kind](dropout=dropout), use_causal_mask=causal), [X], traced=traced
     )
     assert ("causal=True" in node, "noise=" in node) == (causal, dropout > 0)
+    assert "split=" in node  # one product makes the queries, the keys and the values
 
 
 @pytest.mark.parametrize(("kind", "dropout"), [("multi-head", 0.3), ("grouped", 0.0)])

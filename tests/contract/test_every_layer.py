@@ -56,6 +56,15 @@ class Merged(layers.Layer):
         return self.conv(self.merge([self.norm(x), x]))
 
 
+class Attending(layers.Layer):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def call(self, x):
+        return self.attention(x, x, use_causal_mask=True)
+
+
 def without_windows(rng):
     activations = [layers.ReLU(), layers.ReLU(6.0), layers.LeakyReLU(float(rng.random()))]
     activations += map(layers.Activation, ("relu6", "silu", "hard_silu", "gelu"))
@@ -65,6 +74,7 @@ def without_windows(rng):
         *(layers.LayerNormalization(), layers.RMSNormalization(), layers.GroupNormalization(2)),
         *(keras.Sequential([Norm(), activation]) for activation in activations),
         *map(Merged, (layers.Add(), layers.Multiply(), layers.Concatenate())),
+        *map(Attending, (layers.MultiHeadAttention(2, 3), layers.GroupQueryAttention(3, 4, 2))),
     ]
 
 

@@ -1,16 +1,23 @@
 """Random models give stock's outputs, gradients and statistics, also after they are changed."""
 
 import float64
+import keras
+import numpy as np
 import pytest
-from keras import ops
-from random_graphs import Builder
+from keras import layers, ops
+from random_graphs import MOVES, SEQUENCE_MOVES, Builder
 from subclassed_twins import written_out
 from support import BACKEND, BEST_ROUTE, assert_close, forward_backward, normal, to_numpy
+from twins import nodes
 
 from keras_fastnorm import convert, report
 
 QUICK = 12 if BACKEND == "jax" else 24  # XLA takes seconds to compile each
-SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(400)]
+
+
+def seeds(count, quick, *others):
+    marks = [[pytest.mark.slow] * (n >= quick) for n in range(count)]
+    return [pytest.param(n, *others, marks=marks[n]) for n in range(count)]
 
 
 def one_pass(side, x, training, traced):
@@ -21,6 +28,7 @@ def one_pass(side, x, training, traced):
         outputs = side.model(x, training=training)
         return outputs, ops.stop_gradient(ops.min(ops.stack(side.margins)))
 
+    side.reseed()
     found = forward_backward(side.model, [x], call, traced=traced)
     return found._replace(outputs=found.outputs[0]), to_numpy(found.outputs[1])
 
@@ -41,12 +49,14 @@ def compare(sides, stock, **options):
             assert_close((found.outputs, found.state), (expected.outputs, expected.state), 5e-5)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph(seed, native_for_any_shape, tmp_path):
-    sides = functional, subclassed = Builder(seed, ours=True), Builder(seed, ours=True)
+@pytest.mark.parametrize(
+    ("seed", "moves"), [*seeds(400, QUICK, MOVES), *seeds(100, QUICK // 4, SEQUENCE_MOVES)]
+)
+def test_a_random_graph(seed, moves, native_for_any_shape, tmp_path):
+    sides = functional, subclassed = Builder(seed, True, moves), Builder(seed, True, moves)
     subclassed.model = written_out(subclassed.model, tmp_path)
     with float64.reference():
-        stock = Builder(seed, ours=False)
+        stock = Builder(seed, False, moves)
     for ours in sides:
         convert(ours.model)
     # Eagerly, JAX would compile every op by itself.
@@ -57,6 +67,23 @@ def test_a_random_graph(seed, native_for_any_shape, tmp_path):
     for side in (*sides, stock) * 2:
         side.change_something()
     compare(sides, stock, training=seed % 4 > 0, traced=traced)
+
+
+@pytest.mark.parametrize("seed", seeds(30, 1))
+def test_a_random_graph_under_a_large_head(seed, native_for_any_shape):
+    def step(ours):
+        side, head = Builder(seed, ours, SEQUENCE_MOVES), layers.Dense(1030)
+        model = keras.Model(side.model.input, head(side.model.outputs[0]))
+        head.set_weights([normal(weight.shape, seed) for weight in head.weights])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        (convert(model) if ours else model).compile("sgd", loss, jit_compile=BACKEND == "jax")
+        labels = np.random.default_rng(seed).integers(0, 1030, (2, *model.output_shape[1:-1]))
+        side.reseed()
+        found = model.train_on_batch(normal((2, *side.shape[1:]), seed), labels), head.weights
+        assert bool(nodes(model, "head")) == ours
+        return found
+
+    assert_close(step(True), step(False), 5e-5)
 
 
 def fusions(model):

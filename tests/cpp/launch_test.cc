@@ -171,5 +171,44 @@ TEST(an_attribute_is_checked_and_may_be_integers_for_floats) {
   check_rejected(launch("move_statistics", {}, {}, {}), "No kernel is named 'move_statistics'");
 }
 
+TEST(dropout_and_attention_by_name) {
+  Filled x({1, 2, 1, 4}, 2), y(x.sizes, 0), dk(x.sizes, 1), dv(x.sizes, 0), bits({1}, 0),
+      scores({1, 1, 2, 2}, 1);
+  bits.dtype = FASTNORM_UINT8, *static_cast<uint8_t*>(bits.data) = 0xff;
+  const Attributes noise{{"generator", "bits"}, {"rate", Reals{0.5}}, {"keep", Reals{0.5}}};
+  check("dropout", after_a_prologue(&x, {&bits, &x}), {&y}, prologue() + noise);
+  CHECK(y.all(6));
+  check("dropout_backward", {&x, &bits}, {&y}, noise);
+  CHECK(y.all(4));
+
+  const Attributes own = noise + Attributes{{"scale", Reals{1}},
+                                            {"fill", Reals{-1e9}},
+                                            {"causal", Integers{0}},
+                                            {"zeroes_unseen", Integers{0}}};
+  Tensors inputs{&x, &x, &x, nullptr, &bits, nullptr, nullptr, nullptr, nullptr};
+  check("attention", inputs, {&y}, own);
+  CHECK(y.all(4));
+  inputs.push_back(&x);
+  check("attention_backward", inputs, {&y, &dk, &dv}, own);
+  CHECK(y.all(0) && dk.all(0) && dv.all(4));
+  check("attention_score_gradient", inputs, {&scores}, own);
+  CHECK(scores.all(0));
+}
+
+TEST(the_head_by_name) {
+  Filled x({1, 3}, 1), weights({3, 1}, 1), labels({1}, 0), factors({1}, 1), pairs({1, 2}, 1),
+      copy({1}, 0);
+  Filled dx(x.sizes, 1), dweights(weights.sizes, 1);
+  const Attributes own{
+      {"transposed", Integers{0}}, {"skips_other_labels", Integers{0}}, {"bounds", Reals{0, 9}}};
+  check("head", {&x, &weights, nullptr, &labels, &factors}, {&pairs, &copy, &dx},
+        own + Attributes{{"guesses", Integers{1, 0, 0}}});
+  CHECK(pairs.all(0) && copy.all(1) && dx.all(0));
+  check("head_input_gradient", {&x, &weights, nullptr, &labels, &pairs, &copy, &x}, {&dx}, own);
+  check("head_weight_gradient", {&x, &weights, nullptr, &labels, &pairs, &copy, nullptr, nullptr},
+        {&dweights}, own);
+  CHECK(dweights.all(0));
+}
+
 }  // namespace
 }  // namespace fastnorm::testing

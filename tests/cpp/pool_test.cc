@@ -128,7 +128,7 @@ Floats check(const Images& images, int kind) {
 ISA_TEST(means_and_gates_on_every_tail_and_any_thread_count) {
   for (int trial = 0; trial < 40; ++trial)
     check({trial % 4, 1 + trial * 5 % 23, 1 + trial}, trial % 32);
-  for (const Images& images : {Images{2, 1500, 7}, Images{1, 70, 1030}}) {
+  for (const Images& images : {Images{2, 1500, 7}, Images{1, 70, 1030}, Images{300, 1, 77}}) {
     set_thread_count(1);
     const Floats alone = check(images, 17);
     set_thread_count(5);

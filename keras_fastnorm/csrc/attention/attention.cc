@@ -13,6 +13,7 @@ namespace fastnorm {
 namespace {
 
 constexpr int kBlockQueries = 48, kLeastTasks = 16;
+constexpr float kNegligible = 88;  // a score this far below the largest has a weight of 0
 
 MatrixView view(const Heads& x, int64_t sample, int64_t token, int64_t head) {
   return {x.at(sample, token, head), x.stride};
@@ -70,7 +71,7 @@ class Scores {
         a_(a),
         keys_(memory.pack(keys.transposed(), a.k.width, a.k.tokens)),
         queries_(memory.take(kBlockQueries * spread(a.q.width))),
-        spare_(memory.take(stride + 2 * Noise::kSlack)),
+        spare_(memory.take(stride + Noise::kSlack)),
         seen_(a.causal || !a.masks.empty()
                   ? reinterpret_cast<uint8_t*>(memory.take((kBlockQueries + 1) * stride / 4))
                   : nullptr) {}

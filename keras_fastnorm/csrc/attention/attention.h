@@ -16,8 +16,6 @@ struct Heads {
   float* at(int64_t sample, int64_t token, int64_t head) const {
     return data + (sample * tokens + token) * stride + head * width;
   }
-  // Another tensor that is laid out as this one.
-  Heads in(float* other) const { return {other, tokens, heads, width, stride}; }
 };
 
 // [batch, heads, queries, keys], with a stride of 0 where it is repeated.

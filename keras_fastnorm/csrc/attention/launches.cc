@@ -1,4 +1,4 @@
-// Attention by name. Each launch starts with q, k, v, [bias], [noise] and four [mask]s, and each
+// Attention by name. Each launch starts with q, [k, v], [bias], [noise] and four [mask]s, and each
 // comment lists the further inputs -> outputs.
 #include "dropout/noise.h"
 
@@ -8,9 +8,11 @@ namespace {
 constexpr int kOperands = 9;
 
 fastnorm_attention attention_of(const Launch& launch) {
+  const std::vector<int> split = launch.in(1) ? std::vector<int>(4) : launch.integers("split", 4);
   return {launch.in(0),
           launch.in(1),
           launch.in(2),
+          {split[0], split[1], split[2], split[3]},
           launch.in(3),
           {launch.in(5), launch.in(6), launch.in(7), launch.in(8)},
           launch.in(4) ? noise_of(launch, 4) : fastnorm_noise{},
@@ -26,11 +28,11 @@ int attention(const Launch& launch, fastnorm_error* error) {
   return fastnorm_attention_forward(&a, launch.out(0), error);
 }
 
-// dy -> dq, dk, dv
+// dy -> dq, [dk, dv]
 int attention_backward(const Launch& launch, fastnorm_error* error) {
   const fastnorm_attention a = attention_of(launch);
-  return fastnorm_attention_backward(&a, launch.in(kOperands), launch.out(0), launch.out(1),
-                                     launch.out(2), error);
+  return fastnorm_attention_backward(&a, launch.in(kOperands), launch.out(0),
+                                     launch.optional_out(1), launch.optional_out(2), error);
 }
 
 // dy -> dscores

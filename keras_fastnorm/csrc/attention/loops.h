@@ -42,8 +42,7 @@ float exponentiate(const ScoreRow& given, float shift) {
   for (int i = 0; i < row.count;) {
     Vec sum{};  // a long sum in float would drift
     for (const int end = i + 32 * kLanes; i < end && i < row.count; i += kLanes) {
-      const Vec below = load(row.scores + i) - shift;
-      const Vec e = exp(below < -kNegligible ? splat(-__builtin_inff()) : below);
+      const Vec e = exp(load(row.scores + i) - shift);
       store(row.scores + i, e);
       sum += e;
     }

@@ -7,9 +7,6 @@
 
 namespace fastnorm {
 
-// A term this far below the largest counts as 0. It is 4e-31 of that, and would soon be subnormal.
-constexpr float kNegligible = 70;
-
 // Each pointer but the first may be null.
 struct ScoreRow {
   float* scores;

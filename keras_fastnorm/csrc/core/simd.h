@@ -152,6 +152,47 @@ FASTNORM_INLINE double sum_lanes(Wide v) {
   return sum;
 }
 
+// The two halves of each lane's product of 64 bits.
+FASTNORM_INLINE void multiply_wide(Bits a, uint32_t b, Bits& low, Bits& high) {
+#if defined(FASTNORM_AVX512)
+  const __m512i x = bit_cast<__m512i>(a), y = _mm512_set1_epi32(static_cast<int>(b));
+  const __m512i even = _mm512_maskz_mul_epu32(0xff, x, y);
+  const __m512i odd = _mm512_maskz_mul_epu32(0xff, _mm512_maskz_srli_epi64(0xff, x, 32), y);
+  low = bit_cast<Bits>(_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB));
+  high = bit_cast<Bits>(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
+#elif defined(FASTNORM_AVX2)
+  const __m256i x = bit_cast<__m256i>(a), y = _mm256_set1_epi32(static_cast<int>(b));
+  const __m256i even = _mm256_mul_epu32(x, y), odd = _mm256_mul_epu32(_mm256_srli_epi64(x, 32), y);
+  low = a * b;
+  high = bit_cast<Bits>(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa));
+#else
+  uint32_t words[kLanes];
+  for (int i = 0; i < kLanes; ++i) words[i] = static_cast<uint32_t>(uint64_t{a[i]} * b >> 32);
+  low = a * b, memcpy(&high, words, sizeof high);
+#endif
+}
+
+// Transposes each block of four lanes by four vectors.
+FASTNORM_INLINE void transpose_fours(Bits (&rows)[4]) {
+#if defined(FASTNORM_AVX2) || defined(FASTNORM_AVX512)
+  const auto zip = [](Bits& a, Bits& b) FASTNORM_LAMBDA {
+    const Vec x = bit_cast<Vec>(a), y = bit_cast<Vec>(b);
+#if defined(FASTNORM_AVX512)
+    a = bit_cast<Bits>(_mm512_maskz_unpacklo_ps(0xffff, x, y)),
+    b = bit_cast<Bits>(_mm512_maskz_unpackhi_ps(0xffff, x, y));
+#else
+    a = bit_cast<Bits>(_mm256_unpacklo_ps(x, y)), b = bit_cast<Bits>(_mm256_unpackhi_ps(x, y));
+#endif
+  };
+  zip(rows[0], rows[2]), zip(rows[1], rows[3]), zip(rows[0], rows[1]), zip(rows[2], rows[3]);
+#else
+  const Bits old[4] = {rows[0], rows[1], rows[2], rows[3]};
+  for (int i = 0; i < 4; ++i) {
+    for (int lane = 0; lane < kLanes; ++lane) rows[i][lane] = old[lane % 4][lane / 4 * 4 + i];
+  }
+#endif
+}
+
 FASTNORM_INLINE Bits widen(Bits16 h) {
 #if defined(FASTNORM_AVX2)
   return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(h)));

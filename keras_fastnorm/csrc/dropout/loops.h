@@ -1,4 +1,4 @@
-// The frameworks' dropout masks, element for element. The compiler vectorizes these plain loops.
+// The frameworks' dropout masks, element for element.
 #pragma once
 
 #include "core/simd.h"
@@ -8,18 +8,39 @@
 namespace fastnorm {
 namespace {
 
-FASTNORM_INLINE float uniform_of(uint32_t mantissa) {
-  return static_cast<float>(static_cast<int32_t>(mantissa)) * 0x1p-23f;
+// Each round depends on the last, so several vectors go through them side by side.
+constexpr int kChains = 2;
+
+FASTNORM_INLINE Vec uniform_of(Bits mantissa) { return bit_cast<Vec>(mantissa | 0x3f800000) - 1.f; }
+
+// The two halves of first + offset in each lane.
+FASTNORM_INLINE void count_from(int64_t first, Bits offsets, Bits& low, Bits& high) {
+  const uint32_t start = static_cast<uint32_t>(first);
+  low = offsets + start;
+  high = static_cast<uint32_t>(first >> 32) - bit_cast<Bits>(low < start);
 }
 
-// As TensorFlow's `stateless_dropout`.
+// As TensorFlow's `stateless_dropout`. A counter gives four neighbours, which is why the lanes take
+// the counters in an order that `transpose_fours` then undoes.
 void philox_factors(const NoiseOperands& operands, int64_t first, int count, float* factors) {
   const NoiseOperands o = operands;
-  const uint32_t low = static_cast<uint32_t>(first), high = static_cast<uint32_t>(first >> 32);
-  for (int i = 0; i < count; ++i, factors += 4) {
-    uint32_t x[4] = {low + i, high + (low + i < low), o.stream[0], o.stream[1]};
-    philox_rounds(x, o.key[0], o.key[1]);
-    for (int j = 0; j < 4; ++j) factors[j] = uniform_of(x[j] & 0x7fffff) >= o.rate ? o.scale : 0;
+  Bits order{};
+  for (int lane = 0; lane < kLanes; ++lane) order[lane] = lane % 4 * (kLanes / 4) + lane / 4;
+  for (int i = 0; i < count; i += kChains * kLanes) {
+    Bits x[kChains][4];
+    for (int c = 0; c < kChains; ++c) {
+      count_from(first + i + c * kLanes, order, x[c][0], x[c][1]);
+      x[c][2] = Bits{} + o.stream[0], x[c][3] = Bits{} + o.stream[1];
+    }
+    philox_rounds(x, o.key, [](Bits a, uint32_t b, Bits& low, Bits& high) FASTNORM_LAMBDA {
+      multiply_wide(a, b, low, high);
+    });
+    for (auto& words : x) {
+      transpose_fours(words);
+      for (const Bits word : words)
+        store(factors, uniform_of(word & 0x7fffff) >= o.rate ? splat(o.scale) : Vec{}),
+            factors += kLanes;
+    }
   }
 }
 
@@ -28,16 +49,24 @@ void threefry_factors(const NoiseOperands& operands, int64_t first, int count, f
   constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
   const NoiseOperands o = operands;
   const uint32_t keys[] = {o.key[0], o.key[1], o.key[0] ^ o.key[1] ^ 0x1BD11BDA};
-  const uint32_t low = static_cast<uint32_t>(first), high = static_cast<uint32_t>(first >> 32);
-  for (int i = 0; i < count; ++i) {
-    uint32_t a = high + (low + i < low) + keys[0], b = low + i + keys[1];
+  Bits order{};
+  for (int lane = 0; lane < kLanes; ++lane) order[lane] = lane;
+  for (int i = 0; i < count; i += 2 * kChains * kLanes) {
+    Bits a[2 * kChains], b[2 * kChains];
+    for (int c = 0; c < 2 * kChains; ++c) {
+      count_from(first + i + c * kLanes, order, b[c], a[c]);
+      a[c] += keys[0], b[c] += keys[1];
+    }
 #pragma GCC unroll 20
     for (int round = 0; round < 20; ++round) {
       const int by = kRotations[round % 8], turn = round / 4 + 1;
-      a += b, b = (b << by | b >> (32 - by)) ^ a;
-      if (round % 4 == 3) a += keys[turn % 3], b += keys[(turn + 1) % 3] + turn;
+      for (int c = 0; c < 2 * kChains; ++c) {
+        a[c] += b[c], b[c] = (b[c] << by | b[c] >> (32 - by)) ^ a[c];
+        if (round % 4 == 3) a[c] += keys[turn % 3], b[c] += keys[(turn + 1) % 3] + turn;
+      }
     }
-    factors[i] = uniform_of((a ^ b) >> 9) < o.keep ? o.scale : 0;
+    for (int c = 0; c < 2 * kChains; ++c, factors += kLanes)
+      store(factors, uniform_of((a[c] ^ b[c]) >> 9) < o.keep ? splat(o.scale) : Vec{});
   }
 }
 

@@ -7,9 +7,12 @@ namespace {
 
 // TensorFlow widens each word of a seed to 64 bits, and scrambles them into a key and a stream.
 void scramble(NoiseOperands& o) {
-  uint32_t x[4] = {o.key[0], 0u - (o.key[0] >> 31), o.key[1], 0u - (o.key[1] >> 31)};
-  philox_rounds(x, 0x3ec8f720, 0x02461e29);
-  o.key[0] = x[0], o.key[1] = x[1], o.stream[0] = x[2], o.stream[1] = x[3];
+  uint32_t x[1][4] = {{o.key[0], 0u - (o.key[0] >> 31), o.key[1], 0u - (o.key[1] >> 31)}};
+  philox_rounds(x, {0x3ec8f720, 0x02461e29},
+                [](uint32_t a, uint32_t b, uint32_t& low, uint32_t& high) {
+                  low = a * b, high = static_cast<uint32_t>(uint64_t{a} * b >> 32);
+                });
+  o.key[0] = x[0][0], o.key[1] = x[0][1], o.stream[0] = x[0][2], o.stream[1] = x[0][3];
 }
 
 }  // namespace

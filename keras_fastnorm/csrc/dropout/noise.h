@@ -9,7 +9,7 @@ namespace fastnorm {
 class Noise {
  public:
   // What `factors` needs beyond its count.
-  static constexpr int kSlack = 16;
+  static constexpr int kSlack = kMostExtraFactors + 16;
 
   // For a tensor of `count` elements. It checks what it is given.
   Noise(const fastnorm_noise& noise, int64_t count);

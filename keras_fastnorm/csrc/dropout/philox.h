@@ -6,14 +6,19 @@
 namespace fastnorm {
 namespace {
 
-// Turns a counter into four random words.
-inline __attribute__((always_inline)) void philox_rounds(uint32_t (&x)[4], uint32_t key0,
-                                                         uint32_t key1) {
+// Turns each of some counters into four random words. `multiply` gives both halves of a product.
+template <class Word, int Count, class Multiply>
+inline __attribute__((always_inline)) void philox_rounds(Word (&counters)[Count][4],
+                                                         const uint32_t (&key)[2],
+                                                         Multiply multiply) {
 #pragma GCC unroll 10
-  for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
-    const uint64_t first = uint64_t{0xD2511F53} * x[0], second = uint64_t{0xCD9E8D57} * x[2];
-    x[0] = static_cast<uint32_t>(second >> 32) ^ x[1] ^ key0, x[1] = static_cast<uint32_t>(second);
-    x[2] = static_cast<uint32_t>(first >> 32) ^ x[3] ^ key1, x[3] = static_cast<uint32_t>(first);
+  for (uint32_t round = 0; round < 10; ++round) {
+    for (auto& x : counters) {
+      Word low[2], high[2];
+      multiply(x[0], 0xD2511F53, low[0], high[0]), multiply(x[2], 0xCD9E8D57, low[1], high[1]);
+      x[0] = high[1] ^ x[1] ^ (key[0] + round * 0x9E3779B9), x[1] = low[1];
+      x[2] = high[0] ^ x[3] ^ (key[1] + round * 0xBB67AE85), x[3] = low[0];
+    }
   }
 }
 

@@ -13,7 +13,8 @@ struct NoiseOperands {
   float rate, keep, scale;
 };
 
-// Writes the factors of the elements in `count` groups, from the group `first` on.
+// Writes the factors of the elements in `count` groups, from the group `first` on, and some more.
+constexpr int kMostExtraFactors = 8 * kMaxLanes;
 using FactorLoop = void (*)(const NoiseOperands&, int64_t first, int count, float* factors);
 
 struct DropoutLoops {

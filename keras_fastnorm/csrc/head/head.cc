@@ -129,9 +129,8 @@ class Chunks {
     float sums[kTileClasses] = {};
     for (int i = 0; i < count_; ++i) {
       float* const g = logits(tile, i);
-      const float below =
-          static_cast<float>(tile_rows_[i * tiles_.count + tile].largest - log_sums_[i]);
-      const float share = below < -kNegligible ? 0 : std::exp(below);
+      const float share =
+          std::exp(static_cast<float>(tile_rows_[i * tiles_.count + tile].largest - log_sums_[i]));
       active_isa().softmax.normalize({g, classes}, share * factors_[i]);
       if (label(tile, i) >= 0) g[label(tile, i)] -= factors_[i];
       for (int j = 0, count = dbias ? classes : 0; j < count; ++j) sums[j] += g[j];

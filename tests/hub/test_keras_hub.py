@@ -3,12 +3,12 @@
 import keras
 import numpy as np
 import pytest
+from keras_hub import models
 from support import BACKEND, assert_close, normal
 from twins import nodes, padding, seeded, twins
 
 from keras_fastnorm import FastNormCallback, report
 
-models = pytest.importorskip("keras_hub").models
 pytestmark = pytest.mark.usefixtures("native_for_any_shape")
 WORDS, TOKENS = 1030, 10
 RNG = np.random.default_rng(0)
