@@ -38,7 +38,8 @@ test-slow: $(VENV)/.installed-dev
 # Every layer that we convert, against each release's own stock, and KerasHub's models. The quick
 # slice is in `make test` for the newest release, and `SWEEP=` runs that slice on the older ones.
 SWEEP ?= -o addopts=--strict-markers
-in_full := $(addprefix tests/contract/test_,attention.py dropout.py transformer_blocks.py head.py)
+in_full := $(addprefix tests/contract/test_,attention.py dropout.py transformer_blocks.py head.py \
+	recurrent.py)
 sweep := tests/contract/test_every_layer.py $(if $(SWEEP),$(in_full)) $(SWEEP) $(PYTEST_ARGS)
 hub := build/keras-$(HUB_KERAS)
 test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%) build/hub

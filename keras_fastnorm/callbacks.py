@@ -17,7 +17,7 @@ from keras_fastnorm.patching.optimizer import fuse
 _KINDS = {
     name: tuple(cls for cls in reading.WITH_KERNELS if part in cls.__name__)
     for name, part in (("convolutions", "Conv"), ("norms", "Norm"))
-}
+} | {"recurrent layers": (keras.layers.RNN,)}
 _AS_CASTS = ("float32", "mixed_float16", "mixed_bfloat16")
 
 

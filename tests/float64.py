@@ -27,6 +27,15 @@ def gradients_of(layer):
     return jax.enable_x64(True) if layer.compute_dtype == "float64" else contextlib.nullcontext()
 
 
+def with_narrow_draws(layer):
+    """Under that scope, JAX would draw other random numbers."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        vars(layer)["call"] = jax.enable_x64(False)(layer.call)
+    return layer
+
+
 def _allow_float64():
     backend = keras.backend.backend()
     if backend == "tensorflow" or not hasattr(keras.config, "set_x64_mode"):

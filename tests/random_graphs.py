@@ -4,6 +4,7 @@ To cover a new layer, give `Builder` a method that calls it, and list that in `M
 or in `SEQUENCE_MOVES`.
 """
 
+import float64
 import keras
 import numpy as np
 from keras import layers, ops
@@ -304,6 +305,18 @@ class Builder:
 
         return self.as_sequence(x, attend)
 
+    def recurrent(self, x, tensors):
+        options = {"use_bias": self.chance(0.8), "go_backwards": self.chance(0.3)}
+        kind = self.pick([layers.LSTM, layers.GRU])
+        options |= {"reset_after": self.chance(0.5)} if kind is layers.GRU else {}
+        layer = kind(self.channels(), return_sequences=True, recurrent_initializer="zeros", **options)
+        if self.chance(0.4):
+            layer = layers.Bidirectional(layer, self.pick(["concat", "sum", "mul", "ave"]))
+        # Few steps, since random weights make a long recurrence chaotic.
+        rows = layers.Reshape((x.shape[1], -1))(x)
+        y = self.made(layer)(rows)
+        return [layers.Reshape((x.shape[1], 1, -1))(y)]
+
     def from_ops(self, x, tensors):
         return self.as_sequence(x, self.made(FromOps()))
 
@@ -314,8 +327,11 @@ class Builder:
 
     def dropout(self, x, tensors):
         """In float32 on both sides, since a mask depends on the dtype."""
-        (x,) = self.gated_unit(x, tensors) if self.chance(0.5) else self.convolution(x, tensors)[-1:]
-        y = self.made(layers.Dropout(0.25, dtype="float32"))(x)
+        (x,) = (
+            self.gated_unit(x, tensors) if self.chance(0.5) else self.convolution(x, tensors)[-1:]
+        )
+        layer = self.made(layers.Dropout(0.25, dtype="float32"))
+        y = (layer if self.ours else float64.with_narrow_draws(layer))(x)
         y = y if self.ours else ops.cast(y, keras.config.dtype_policy().compute_dtype)
         return self.add(y, tensors) if self.chance(0.5) else [y]
 
@@ -334,5 +350,12 @@ MOVES = [
 ]
 SEQUENCE_MOVES = [
     *(Builder.attention, Builder.attention, Builder.from_ops, Builder.gated_unit),
-    *(Builder.dropout, Builder.unit, Builder.add, Builder.nested),
+    *(
+        Builder.dropout,
+        Builder.recurrent,
+        Builder.recurrent,
+        Builder.unit,
+        Builder.add,
+        Builder.nested,
+    ),
 ]

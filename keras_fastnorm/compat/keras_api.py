@@ -55,6 +55,8 @@ _KNOWN_OPTIONS = {
     *("padding", "data_format", "dilation_rate", "groups", "depth_multiplier", "output_padding"),
     *("units", "pool_size", "keepdims", "name", "lora_rank", "lora_alpha", "quantization_config"),
     *("equation", "output_shape", "bias_axes", "gptq_unpacked_column_size"),
+    *("recurrent_activation", "unit_forget_bias", "dropout", "recurrent_dropout", "seed", "unroll"),
+    *("return_sequences", "return_state", "go_backwards", "stateful", "reset_after", "use_cudnn"),
 }
 
 get_mask = masking.get_keras_mask

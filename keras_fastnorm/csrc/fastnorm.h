@@ -288,6 +288,46 @@ int fastnorm_head_backward(const fastnorm_head* head, const fastnorm_tensor* dy,
                            const fastnorm_head_guess* guess,
                            const fastnorm_head_gradients* gradients, fastnorm_error* error);
 
+/* What a masked step gives: zeros, the step before's output, or the hidden state. The last two
+ * differ only until the first step that is not masked. */
+enum { FASTNORM_MASKED_ZEROS, FASTNORM_MASKED_REPEATS, FASTNORM_MASKED_STATE };
+
+/* An LSTM if there is a carry `c`, and else a GRU. All but the mask is float32. With s = (h *
+ * factors) weights + bias, and with the gates in Keras' order, a step is
+ *
+ *   LSTM: i, f, o = sigmoid(x + s); c = f c + i activation(x + s); h = o activation(c)
+ *   GRU:  z, r = sigmoid(x + s); h = z h + (1 - z) activation(x + r s)
+ *
+ * Without `reset_after`, a GRU's r scales the h in its third s instead. A masked step leaves the
+ * states as they are. y is [batch, rows, units]: the outputs in the order of their steps, and then
+ * the last h and c. */
+typedef struct {
+  const fastnorm_tensor* x;              /* [batch, steps, gates * units], the inputs' product */
+  const fastnorm_tensor *weights, *bias; /* the bias may be null */
+  const fastnorm_tensor *h, *c;          /* [batch, units], before the first step */
+  const fastnorm_tensor* mask;           /* [batch, steps], or null */
+  const fastnorm_tensor* factors;        /* [gates, batch, units] for dropout, or null */
+  bool relu;                             /* or else tanh */
+  bool reset_after, backwards;
+  bool sequences; /* whether y has every step's output, or only the last one's */
+  bool states;    /* whether y has the states */
+  int32_t masked_output;
+} fastnorm_recurrent;
+
+/* The trace is [batch, steps, (gates + 2) * units]. It may be null if no gradient will be taken. */
+int fastnorm_recurrent_forward(const fastnorm_recurrent* layer, const fastnorm_tensor* y,
+                               const fastnorm_tensor* trace, fastnorm_error* error);
+/* For a GRU, `dc` is ignored. */
+int fastnorm_recurrent_backward(const fastnorm_recurrent* layer, const fastnorm_tensor* trace,
+                                const fastnorm_tensor* dy, const fastnorm_tensor* dx,
+                                const fastnorm_tensor* dh, const fastnorm_tensor* dc,
+                                fastnorm_error* error);
+/* From the `dx` of that. `dbias` may be null. */
+int fastnorm_recurrent_weight_gradient(const fastnorm_recurrent* layer,
+                                       const fastnorm_tensor* trace, const fastnorm_tensor* dx,
+                                       const fastnorm_tensor* dweights,
+                                       const fastnorm_tensor* dbias, fastnorm_error* error);
+
 /* An optimizer's passes over many float32 variables at once, in place. */
 
 typedef struct {

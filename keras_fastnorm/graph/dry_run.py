@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import choices, reading
+from keras_fastnorm.compat import graph_api, keras_api, recurrent_api
+from keras_fastnorm.graph import choices, reading, recurrent
 from keras_fastnorm.graph.capture import Capture
 from keras_fastnorm.graph.choices import Choice
 from keras_fastnorm.graph.recorder import NotDry
@@ -49,6 +49,11 @@ def _call(capture: Capture, layer: keras.Layer, inputs: list[Any]) -> Any:
     if reading.has_kernel(layer):
         options |= dict(zip(["residual"], inputs[1:], strict=False))
         return capture.run(capture.call_own, layer, inputs[0], options)
+    if undo_log.is_changed(layer, recurrent_api.LOOP):
+        states = [keras.KerasTensor((inputs[0].shape[0], n)) for n in layer.state_size]
+        return capture.run(
+            recurrent.record, capture, layer, recurrent.Operands(inputs[0], *states), True
+        )
     if undo_log.is_changed(layer, "call") and not undo_log.is_foreign(layer, "call"):
         capture.run(capture.follow, layer, inputs, options)
     return None

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import losses, subclassed
+from keras_fastnorm.compat import graph_api, keras_api, recurrent_api
+from keras_fastnorm.graph import autocast, losses, reading, recurrent, subclassed
 from keras_fastnorm.graph.capture import Capture
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.patching import undo_log
@@ -29,9 +29,40 @@ def run_layer(layer: keras.Layer, x: Any, kwargs: dict[str, Any]) -> Any:
     found = capture.run(capture.call_own, layer, x, kwargs)
     if not isinstance(found, str):
         return found[0]
-    if not BACKEND.is_compiling():
-        undo_log.note_route(layer, Route("stock", found))
+    _note_stock(layer, found)
     return None
+
+
+def _note_stock(layer: keras.Layer, reason: str) -> None:
+    if not BACKEND.is_compiling():
+        undo_log.note_route(layer, Route("stock", reason))
+
+
+def recurrent_loop(
+    layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+) -> Any:
+    """Gives the last output, all outputs and the states. Only those that `call` uses are right."""
+    stock = undo_log.stock(layer, recurrent_api.LOOP)
+    if keras_api.in_symbolic_scope():
+        return stock(sequences, initial_state, mask, training)
+    found: Any = recurrent.why_stock(layer)
+    states, masks = keras.tree.flatten(initial_state), keras.tree.flatten(mask)
+    if training.__class__ not in reading.CONSTANTS or len(states) != len(layer.state_size):
+        found = "it is given other arguments than usual"
+    if not found:
+        states = keras_api.tensors_of(states)
+        if layer.stateful and BACKEND.changes_in_place:  # as `call` will, before the backward pass
+            states = [keras.ops.copy(state) for state in states]
+        seen = None if masks[0] is None else keras.ops.cast(masks[0], "bool")
+        factors = recurrent_api.dropout_factors(layer.cell, training)
+        given = recurrent.Operands(sequences, *[*states, None][:2], seen, *factors)
+        with autocast.scope(None):  # rounding would build up from step to step
+            capture = Capture(layer)
+            found = capture.run(recurrent.record, capture, layer, given, training)
+    if isinstance(found, str):
+        _note_stock(layer, found)
+        return stock(sequences, initial_state, mask, training)
+    return found[0], found[0], found[1:]
 
 
 def run_graph(

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_fastnorm.backends import BACKEND
-from keras_fastnorm.compat import graph_api, hub_api, keras_api
+from keras_fastnorm.compat import graph_api, hub_api, keras_api, recurrent_api
 from keras_fastnorm.patching import undo_log
 
 _METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
@@ -15,7 +15,7 @@ _METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
 
 def alteration(layer: keras.Layer) -> str:
     """What makes a layer of a stock class compute something else than that class did."""
-    for name in ("call", *keras_api.HELPERS):
+    for name in ("call", *keras_api.HELPERS, *recurrent_api.HELPERS):
         method = getattr(type(layer), name, None)
         if method and (not keras_api.is_stock(method) or (name != "call" and name in vars(layer))):
             return f"has its own `{name}`"

@@ -3,11 +3,11 @@
 import linecache
 
 import keras
-from keras.layers import BatchNormalization
+from keras.layers import RNN, BatchNormalization, Bidirectional
 
 from keras_fastnorm import optimizers
-from keras_fastnorm.compat import graph_api, keras_api
-from keras_fastnorm.graph import choices, dry_run, guards, losses, reading, subclassed
+from keras_fastnorm.compat import graph_api, keras_api, recurrent_api
+from keras_fastnorm.graph import choices, dry_run, guards, losses, reading, recurrent, subclassed
 from keras_fastnorm.graph.choices import Choice
 from keras_fastnorm.graph.recorder import NO_KERNELS
 from keras_fastnorm.graph.summary import CAPTURED, Finding, Report
@@ -45,11 +45,16 @@ def report(model: keras.Layer) -> Report:
 
 def findings_of(model: keras.Layer) -> list[Finding]:
     layers = keras_api.layers_in_order(model)
+    # A recurrent layer's row also stands for its cell, and for the `Bidirectional` around it.
+    cells = {id(x.cell) for x in layers if type(x) in recurrent_api.CELLS}
+    layers = [x for x in layers if id(x) not in cells and type(x) is not Bidirectional]
     left = {id(x): why for x in layers if (why := _why_left_alone(x)) is not None}
     found = choices.last_of(layers)
     context = dry_run.training_context(keras_api.steps_are_compiled(model))
     for layer in layers:  # the outer ones come first, and reach those inside them
-        inner = (x for x in keras_api.all_layers(layer) if reading.has_kernel(x))
+        inner = (
+            x for x in keras_api.all_layers(layer) if reading.has_kernel(x) or isinstance(x, RNN)
+        )
         if any(id(x) not in found and id(x) not in left for x in inner):
             found = dry_run.choices_under(layer, context) | found
     findings = []
@@ -82,6 +87,11 @@ def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:
 
 def _why_left_alone(layer: keras.Layer) -> str | None:
     """For a layer of a kind that we have kernels for."""
+    if isinstance(layer, RNN):
+        is_converted = undo_log.is_changed(layer, recurrent_api.LOOP)
+        if why := recurrent.why_stock(layer):
+            return why
+        return None if is_converted else unseen_reason(layer, type(layer)) or "not converted"
     if not isinstance(layer, tuple(reading.WITH_KERNELS)):
         return None
     if not reading.has_kernel(layer):

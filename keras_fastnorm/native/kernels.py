@@ -19,11 +19,13 @@ from keras_fastnorm.ops.head import Head
 from keras_fastnorm.ops.kernels import Context, Kernel
 from keras_fastnorm.ops.mean import Mean
 from keras_fastnorm.ops.pool import Pool
+from keras_fastnorm.ops.recurrent import Recurrent
 from keras_fastnorm.ops.sample_norm import SampleNorm
 from keras_fastnorm.ops.tensors import usual
 
 # Launches an op on its inputs under the backend's autograd, and gives its outputs.
 Apply = Callable[..., Sequence[Any]]
+_FEW_ROWS = "the framework's product is faster for so few rows"
 _MOST_TAPS = 256  # a byte tells which one was the maximum
 
 
@@ -51,9 +53,8 @@ def table(
     def row(forward: Apply) -> Kernel:
         return Kernel("native", forward, applies, unsupported, **options)
 
-    rows: dict[type, tuple[Kernel, ...]] = dict.fromkeys(
-        (Activate, Attention, Conv, Dropout, Gate, Head, Mean, Pool, SampleNorm), (row(apply),)
-    )
+    plain = Activate, Attention, Conv, Dropout, Gate, Head, Mean, Pool, Recurrent, SampleNorm
+    rows: dict[type, tuple[Kernel, ...]] = dict.fromkeys(plain, (row(apply),))
     return rows | {BatchNorm: (row(functools.partial(batch_norm, apply, run)),)}
 
 
@@ -78,7 +79,7 @@ def _shape_reason(node: Node, isa: str, rival: Rival | None) -> str:
         return f"its window has over {_MOST_TAPS} elements"
     if isinstance(op, Dropout) and len(x.shape) < 2:
         return "no kernel for a vector"
-    if isinstance(op, Attention | Head):
+    if isinstance(op, Attention | Head | Recurrent):
         return slower_product(node, isa, rival)
     if not isinstance(op, Conv):
         return ""
@@ -99,12 +100,11 @@ def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
     # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
     if isinstance(op, Attention):
         return "the framework's attention is faster for so few queries" if sizes[1] < 8 else ""
+    rows = math.prod(sizes[:-1])
+    if isinstance(op, Recurrent):
+        return _FEW_ROWS if rows < 8 and math.prod(node.inputs[1].shape) > 2**18 else ""
     if isinstance(op, Head) or op.layout == "matrix":
-        return (
-            "the framework's product is faster for so few rows"
-            if math.prod(sizes[:-1]) < 96
-            else ""
-        )
+        return _FEW_ROWS if rows < 96 else ""
     if rival is None:
         return ""
     *size, first, second = node.inputs[1].shape

@@ -235,7 +235,7 @@ def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:
     inputs, filters = math.prod(list(sizes[:count])), math.prod(list(sizes[count:]))
     x = reshaped(builder, x, rank - count, inputs)
     bias = None if bias is None else reshaped(builder, builder.weight(bias), 0, filters)
-    y = _dense(builder, x, reshaped(builder, builder.weight(kernel), 0, inputs, filters), bias)
+    y = dense(builder, x, reshaped(builder, builder.weight(kernel), 0, inputs, filters), bias)
     if lora := keras_api.lora_of(layer):
         (y,) = builder.add(Add(strict=True), _low_rank(builder, x, *lora), y)
     if activations.from_function(layer.activation) is None:  # it may go along an axis
@@ -244,7 +244,7 @@ def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:
     return reshaped(builder, y, rank - count, *sizes[count:])
 
 
-def _dense(builder: Builder, x: Value, kernel: Value, bias: Value | None = None) -> Value:
+def dense(builder: Builder, x: Value, kernel: Value, bias: Value | None = None) -> Value:
     return builder.add(Conv(layout="matrix"), x, kernel, bias, *NO_EPILOGUE)[0]
 
 
@@ -252,12 +252,12 @@ def _low_rank(builder: Builder, x: Value, a: Any, b: Any, factor: float) -> Valu
     """LoRA as `(x @ a) @ b`. Keras adds `a @ b` to the kernel, whose gradient it must then take."""
     kept, (rank, width) = len(x.shape) - 1, tuple(b.shape)
     count = math.prod(list(a.shape)) // x.shape[-1] // rank  # of heads, which each have an `a`
-    y = _dense(builder, x, reshaped(builder, builder.weight(a), 0, x.shape[-1], count * rank))
+    y = dense(builder, x, reshaped(builder, builder.weight(a), 0, x.shape[-1], count * rank))
     y = reshaped(builder, y, kept, count, rank)
     if factor != 1:
         scale = Call(results=(Output(y.shape, y.dtype),))
         (y,) = builder.add(scale, builder.constant(functools.partial(ops.multiply, factor)), y)
-    return reshaped(builder, _dense(builder, y, builder.weight(b)), kept, count * width)
+    return reshaped(builder, dense(builder, y, builder.weight(b)), kept, count * width)
 
 
 def _contracted(equation: str, rank: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from keras_fastnorm import notices
-from keras_fastnorm.compat import graph_api, keras_api, loss_api
+from keras_fastnorm.compat import graph_api, keras_api, loss_api, recurrent_api
 from keras_fastnorm.graph import entry_points, losses, reading, subclassed
 from keras_fastnorm.graph.recorder import NO_KERNELS
 from keras_fastnorm.ops.kernels import forced
@@ -25,7 +25,7 @@ class Depth(enum.IntEnum):
 
 
 def convert(model: M) -> M:
-    """Makes stock norms, convolutions and pools run fused, with the layers around them.
+    """Makes norms, convolutions, attention and recurrent layers run fused, with those around them.
 
     It works in place, and calling it again is harmless. Layers, names and weights stay as they
     are, so the model's files load without this package. A `tf.function` of your own that has
@@ -115,6 +115,8 @@ def _convert_all(model: keras.Layer, depth: Depth, kernels: bool = True) -> bool
         patched: list[Any] = []
         if type(layer) in reading.WITH_KERNELS and not _unseen_option(layer, type(layer)):
             patched = [(layer, "call", entry_points.layer_call)]
+        elif type(layer) in recurrent_api.CELLS and not _unseen_option(layer, type(layer)):
+            patched = [(layer, recurrent_api.LOOP, entry_points.recurrent_loop)]
         elif depth is Depth.GRAPHS:
             patched = _containers_methods(layer, kernels)
         for owner, name, method in patched:

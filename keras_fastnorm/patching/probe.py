@@ -29,6 +29,9 @@ def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
     x = layers.Dropout(0.5, seed=1)(
         layers.MultiHeadAttention(2, 4, dropout=0.5, seed=2, **zeros)(x, x, use_causal_mask=True)
     )
+    recurrent = {"return_sequences": True, "recurrent_initializer": "zeros", "seed": 3, **zeros}
+    x = layers.LSTM(4, dropout=0.5, go_backwards=True, **recurrent)(x, mask=x[..., 0] > 0)
+    x = layers.GRU(16, recurrent_dropout=0.5, **recurrent)(x)
     x = layers.Reshape((4, 4, 16))(layers.Conv1D(16, 2, padding="causal", **zeros)(x))
     model = keras.Model(
         image, layers.Dense(LEAST_CLASSES, **zeros)(layers.Conv2D(16, 3, 2, **same, **zeros)(x))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from keras import layers
 from support import LOSS, assert_close, images, optimizer_route, residual_network, route_of
-from twins import nodes, seeded, twins
+from twins import nodes, seeded
 
-from keras_fastnorm import FusedOptimizer, optimizers
+from keras_fastnorm import FusedOptimizer, convert, optimizers
 
 WORDS, TOKENS, WIDTH = 1030, 12, 16
 TEXT = np.random.default_rng(0).integers(1, 20, (48, TOKENS + 1), np.int32)
@@ -67,9 +67,9 @@ def decoder():
 )
 def test_a_transformer_with_dropout_follows_stock(make, labels, kernels, native_for_any_shape):
     def optimizer():
-        return keras.optimizers.SGD(0.1, momentum=0.9)
+        return keras.optimizers.SGD(0.05, momentum=0.9)
 
-    (ours, stock), data = twins(make), (TEXT[:, :-1], labels)
+    ours, stock, data = convert(seeded(make)), seeded(make), (TEXT[:, :-1], labels)
     found = losses, _ = seeded(train, ours, FusedOptimizer(optimizer()), data)
     assert [name for name in kernels if nodes(ours, name)] == kernels
     assert losses[-1] < 0.7 * losses[0]

@@ -74,6 +74,7 @@ def without_windows(rng):
         *(layers.LayerNormalization(), layers.RMSNormalization(), layers.GroupNormalization(2)),
         *(keras.Sequential([Norm(), activation]) for activation in activations),
         *map(Merged, (layers.Add(), layers.Multiply(), layers.Concatenate())),
+        *(layers.LSTM(3, return_sequences=True), layers.Bidirectional(layers.GRU(2))),
         *map(Attending, (layers.MultiHeadAttention(2, 3), layers.GroupQueryAttention(3, 4, 2))),
     ]
 

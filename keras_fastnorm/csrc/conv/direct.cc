@@ -2,6 +2,7 @@
 // into a block that fits the cache, so they are never made whole.
 #include "conv/direct.h"
 
+#include "conv/blocks.h"
 #include "conv/partial_sums.h"
 #include "conv/patches.h"
 #include "core/thread_pool.h"
@@ -209,7 +210,7 @@ bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
   const Cut columns = Cut::at_most(conv.filters, kBlockColumns, kColumnUnit);
   const int64_t tiles = rows.count * columns.count * conv.groups, filters = conv.all_filters();
   const Cut parts = parts_of(conv.pixels(), 768, tiles);
-  const PartialSums sums(conv, parts.count, dweights, dbias);
+  const PartialSums sums(conv.patch(), conv.all_filters(), parts.count, dweights, dbias);
   // Rows that lie far apart, or a multiple of 512 bytes, would crowd a few of the cache's sets.
   const bool in_place =
       is_pointwise(conv) && x.is_plain() && x.channels() <= kBlockRows && x.channels() % 128 != 0;

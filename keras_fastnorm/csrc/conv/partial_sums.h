@@ -4,7 +4,7 @@
 // number of threads.
 #pragma once
 
-#include "conv/blocks.h"
+#include "core/scratch.h"
 #include "core/thread_pool.h"
 
 namespace fastnorm {
@@ -12,9 +12,9 @@ namespace fastnorm {
 // Gives each part a gradient of its own to fill. The first part's is the result.
 class PartialSums {
  public:
-  PartialSums(const Conv& conv, int64_t parts, float* dweights, float* dbias)
-      : weights_(conv.patch() * conv.all_filters()),
-        filters_(conv.all_filters()),
+  PartialSums(int64_t rows, int64_t filters, int64_t parts, float* dweights, float* dbias)
+      : weights_(rows * filters),
+        filters_(filters),
         stride_(spread(weights_ + filters_)),
         parts_(parts),
         dweights_(dweights),

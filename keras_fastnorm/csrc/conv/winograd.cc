@@ -9,6 +9,7 @@
 
 #include <vector>
 
+#include "conv/blocks.h"
 #include "conv/partial_sums.h"
 #include "core/thread_pool.h"
 
@@ -237,7 +238,7 @@ bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
   const Cut columns = Cut::at_most(conv.filters, kBlockWidth, kColumnUnit);
   const int64_t pieces = rows.count * columns.count, filters = conv.filters;
   const Cut parts = parts_of(Tiles::count(conv), 3 * kBlockTiles, pieces);
-  const PartialSums sums(conv, parts.count, dweights, dbias);
+  const PartialSums sums(conv.patch(), conv.all_filters(), parts.count, dweights, dbias);
   const int64_t in_row = spread(rows.length), in_plane = spread(kBlockTiles * in_row);
   const int64_t dy_plane = spread(kBlockTiles * columns.length);
   const int64_t sum_plane = spread(rows.length * columns.length);

@@ -16,6 +16,7 @@ struct PoolLoops;
 struct UpdateLoops;
 struct DropoutLoops;
 struct SoftmaxLoops;
+struct RecurrentLoops;
 
 struct Isa {
   const char* name;
@@ -28,6 +29,7 @@ struct Isa {
   const UpdateLoops& update;
   const DropoutLoops& dropout;
   const SoftmaxLoops& softmax;
+  const RecurrentLoops& recurrent;
 };
 
 // The sets that this CPU runs, widest first, then null.

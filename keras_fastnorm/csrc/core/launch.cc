@@ -26,7 +26,7 @@ void prepare(const fastnorm_tensor* output) {
 
 const NamedKernel& find_kernel(const char* name) {
   for (const auto folder : {norm_kernels, conv_kernels, pool_kernels, update_kernels,
-                            dropout_kernels, attention_kernels, head_kernels}) {
+                            dropout_kernels, attention_kernels, head_kernels, recurrent_kernels}) {
     for (const NamedKernel& kernel : folder()) {
       if (std::strcmp(kernel.name, name) == 0) return kernel;
     }

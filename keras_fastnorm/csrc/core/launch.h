@@ -57,5 +57,6 @@ const NamedKernels& update_kernels();
 const NamedKernels& dropout_kernels();
 const NamedKernels& attention_kernels();
 const NamedKernels& head_kernels();
+const NamedKernels& recurrent_kernels();
 
 }  // namespace fastnorm

@@ -7,12 +7,14 @@
 #include "conv/winograd_loops.h"
 #include "dropout/loops.h"
 #include "norm/kernels.h"
+#include "recurrent/loops.h"
 #include "update/loops.h"
 
-#define FASTNORM_DEFINE_ISA(name)                                                            \
-  extern const Isa isa_##name;                                                               \
-  const Isa isa_##name = {#name,      kLanes,       all_finite,    kNormLoops,   kConvLoops, \
-                          kPoolLoops, kUpdateLoops, kDropoutLoops, kSoftmaxLoops};
+#define FASTNORM_DEFINE_ISA(name)                                         \
+  extern const Isa isa_##name;                                            \
+  const Isa isa_##name = {                                                \
+      #name,      kLanes,       all_finite,    kNormLoops,    kConvLoops, \
+      kPoolLoops, kUpdateLoops, kDropoutLoops, kSoftmaxLoops, kRecurrentLoops};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {

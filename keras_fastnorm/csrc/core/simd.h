@@ -127,17 +127,30 @@ FASTNORM_INLINE Vec clamp(Vec v, float low, float high) {
 }
 
 // e^v = 2^n * e^r with |r| <= ln(2) / 2, and e^r by its Taylor series to r^7 (error 5e-9).
-// Gives 0 below -87.7 and infinity above 88.4.
-FASTNORM_INLINE Vec exp(Vec v) {
+// Calls `finish` with 2^n, r, and (e^r - 1) / r.
+template <class Finish>
+FASTNORM_INLINE Vec from_exponential(Vec v, Finish finish) {
   constexpr float kRound = 12582912.f + 127;  // 1.5 * 2^23, plus the exponent's bias
-  v = clamp(v, -88.f, 88.8f);
   const Vec biased = mul_add(v, splat(1.44269504f), splat(kRound));
   const Vec n = biased - kRound;
   const Vec r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), v));
-  constexpr float kSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+  constexpr float kSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f};
   Vec sum = splat(1.f / 5040);
   for (float coefficient : kSeries) sum = mul_add(sum, r, splat(coefficient));
-  return sum * bit_cast<Vec>(bit_cast<Bits>(biased) << 23);
+  return finish(bit_cast<Vec>(bit_cast<Bits>(biased) << 23), r, sum);
+}
+
+// Gives 0 below -87.7 and infinity above 88.4.
+FASTNORM_INLINE Vec exp(Vec v) {
+  return from_exponential(clamp(v, -88.f, 88.8f), [](Vec power, Vec r, Vec sum) FASTNORM_LAMBDA {
+    return mul_add(sum, r, splat(1)) * power;
+  });
+}
+
+// e^v - 1, for |v| below 87.
+FASTNORM_INLINE Vec expm1(Vec v) {
+  return from_exponential(v, [](Vec power, Vec r, Vec sum)
+                                 FASTNORM_LAMBDA { return mul_add(sum * r, power, power - 1.f); });
 }
 
 FASTNORM_INLINE double sum_lanes(Vec v) {
