@@ -52,8 +52,18 @@ def step(name: str, fused: bool, **sizes: int) -> Callable[[], float]:
     return training(globals()[name](**sizes), fused)
 
 
+def _data(x: Any, y: Any, batch: int) -> dict[str, Any]:
+    if keras.backend.backend() != "tensorflow":
+        return {"x": x, "y": y, "batch_size": batch}
+    import tensorflow as tf
+
+    # One iterator serves all epochs. Closing one can wait for its tuner as long as an epoch takes.
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch).cache().repeat()
+    return {"x": batches, "steps_per_epoch": EPOCH_STEPS, "shuffle": False}
+
+
 def epoch(name: str, fused: bool, batch: int, **sizes: int) -> Callable[[], float]:
-    """The next epoch of one long `fit` on arrays, which waits on a thread of its own."""
+    """The next epoch of one long `fit`, which waits on a thread of its own."""
     keras.utils.set_random_seed(0)
     model, x, y = globals()[name](batch * EPOCH_STEPS, **sizes)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -65,7 +75,7 @@ def epoch(name: str, fused: bool, batch: int, **sizes: int) -> Callable[[], floa
         on_epoch_end=lambda _, logs: losses.put(logs["loss"]),
     )
     options = {"epochs": 10**6, "verbose": 0, "callbacks": [pace, *[FastNormCallback()] * fused]}
-    threading.Thread(target=lambda: model.fit(x, y, batch, **options), daemon=True).start()
+    threading.Thread(target=model.fit, kwargs=options | _data(x, y, batch), daemon=True).start()
 
     def one_more() -> float:
         asked.release()

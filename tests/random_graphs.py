@@ -309,7 +309,9 @@ class Builder:
         options = {"use_bias": self.chance(0.8), "go_backwards": self.chance(0.3)}
         kind = self.pick([layers.LSTM, layers.GRU])
         options |= {"reset_after": self.chance(0.5)} if kind is layers.GRU else {}
-        layer = kind(self.channels(), return_sequences=True, recurrent_initializer="zeros", **options)
+        layer = kind(
+            self.channels(), return_sequences=True, recurrent_initializer="zeros", **options
+        )
         if self.chance(0.4):
             layer = layers.Bidirectional(layer, self.pick(["concat", "sum", "mul", "ave"]))
         # Few steps, since random weights make a long recurrence chaotic.

@@ -100,11 +100,11 @@ def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
     # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
     if isinstance(op, Attention):
         return "the framework's attention is faster for so few queries" if sizes[1] < 8 else ""
-    rows = math.prod(sizes[:-1])
+    rows, is_large = math.prod(sizes[:-1]), math.prod(node.inputs[1].shape) >= 2**20
     if isinstance(op, Recurrent):
-        return _FEW_ROWS if rows < 8 and math.prod(node.inputs[1].shape) > 2**18 else ""
+        return _FEW_ROWS if rows < 8 and is_large else ""
     if isinstance(op, Head) or op.layout == "matrix":
-        return _FEW_ROWS if rows < 96 else ""
+        return _FEW_ROWS if rows < (8 if is_large else 96) else ""
     if rival is None:
         return ""
     *size, first, second = node.inputs[1].shape

@@ -13,9 +13,12 @@ namespace {
 constexpr int64_t kBlockPixels = 192, kBlockDepth = 256, kBlockRows = 192;
 
 // Whether its weights take longer to read than to use. Each task then packs its own as it goes.
+// With no patches to copy again for each task, that already pays for much smaller weights: panels
+// that one thread packs for all have to travel between their caches.
 bool has_few_pixels(const Conv& conv) {
   const int64_t images = conv.pixels() * (conv.channels + conv.filters);
-  return conv.pixels() <= 256 && conv.patch() * conv.filters > 2 * images;
+  const int64_t least = is_pointwise(conv) ? images / 8 : 2 * images;
+  return conv.pixels() <= 256 && conv.patch() * conv.filters > least;
 }
 
 // The first rows are needed too soon to be worth fetching.
@@ -207,9 +210,12 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
 bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   const Cut rows = Cut::at_most(conv.patch(), kBlockRows, kRowUnit);
-  const Cut columns = Cut::at_most(conv.filters, kBlockColumns, kColumnUnit);
-  const int64_t tiles = rows.count * columns.count * conv.groups, filters = conv.all_filters();
-  const Cut parts = parts_of(conv.pixels(), 768, tiles);
+  const int64_t bands = ceil_div(conv.filters, kBlockColumns), others = rows.count * conv.groups;
+  const Cut parts = parts_of(conv.pixels(), 768, bands * others);
+  // No sum depends on this cut, so it may follow the number of threads.
+  const int64_t wanted = ceil_div(thread_count(), others * parts.count);
+  const Cut columns(conv.filters, std::max(bands, wanted), kColumnUnit);
+  const int64_t tiles = others * columns.count, filters = conv.all_filters();
   const PartialSums sums(conv.patch(), conv.all_filters(), parts.count, dweights, dbias);
   // Rows that lie far apart, or a multiple of 512 bytes, would crowd a few of the cache's sets.
   const bool in_place =

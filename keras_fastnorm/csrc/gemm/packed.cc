@@ -17,7 +17,8 @@ Packed::Packed(MatrixView b, int depth, int columns, float* memory)
   }
 }
 
-void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Result result) const {
+void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Result result,
+                      const Ahead& ahead) const {
   const ConvLoops& loops = active_isa().conv;
   const Cut pieces = Cut::at_most(depths.size(), kDepth, 1);
   // A product steps from panel to panel by its own depth, so a part of the depth takes one panel.
@@ -26,6 +27,7 @@ void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Resul
   p.transposed = a.column_stride != 1;
   p.a_stride = p.transposed ? a.column_stride : a.row_stride;
   p.out_stride = result.stride;
+  std::copy(ahead.begin(), ahead.end(), p.ahead);
   for (int64_t piece = 0; piece < pieces.count; ++piece) {
     const int64_t k = depths.begin + pieces.begin(piece);
     const bool adds = piece > 0 || result.start == result.out;
@@ -38,6 +40,7 @@ void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Resul
         p.out = result.out + i * result.stride + j;
         p.start = adds ? p.out : result.start ? result.start + j : nullptr;
         loops.multiply(p);
+        for (Region& fetched : p.ahead) fetched = {};
       }
     }
   }

@@ -1,6 +1,8 @@
 // Matrix products on one thread, with a right operand that is packed once for many of them.
 #pragma once
 
+#include <array>
+
 #include "conv/table.h"
 #include "core/scratch.h"
 
@@ -29,6 +31,9 @@ struct Result {
   const float* start = nullptr;
 };
 
+// What is needed after a product, and fetched from memory meanwhile.
+using Ahead = std::array<Region, 3>;
+
 class Packed {
  public:
   // A range of columns must begin at a multiple of this.
@@ -38,9 +43,10 @@ class Packed {
   Packed(MatrixView b, int depth, int columns, float* memory);
 
   // a * b[depths, columns]. One of a's strides is 1, and `depths` is not empty.
-  void multiply(MatrixView a, int rows, Range depths, Range columns, Result result) const;
-  void multiply(MatrixView a, int rows, Result result) const {
-    multiply(a, rows, {0, depth_}, {0, columns_}, result);
+  void multiply(MatrixView a, int rows, Range depths, Range columns, Result result,
+                const Ahead& ahead = {}) const;
+  void multiply(MatrixView a, int rows, Result result, const Ahead& ahead = {}) const {
+    multiply(a, rows, {0, depth_}, {0, columns_}, result, ahead);
   }
 
  private:

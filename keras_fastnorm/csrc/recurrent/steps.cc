@@ -63,6 +63,15 @@ struct Block {
     const int64_t row = n - (r.steps - r.output_steps());
     return row < 0 ? -1 : ((first + i) * r.output_rows() + row) * r.units;
   }
+  // One gate's share of what step n reads and writes. The samples' rows lie far apart.
+  Ahead ahead(int64_t n, int gate, const float* x, const float* trace) const {
+    const auto share = [&](const float* all, int64_t width) {
+      const int part = static_cast<int>(width / r.gates);
+      if (!all || n < 0) return Region{};
+      return Region{all + place(0, n) * width + int64_t{gate} * part, r.steps * width, rows, part};
+    };
+    return {share(x, r.width()), share(trace, r.trace_width())};
+  }
   // Calls body(i, step) for each sample that is not masked.
   template <class Body>
   void for_each_cell(int64_t n, float* x, float* trace, Body body) const {
@@ -109,7 +118,8 @@ void forward_step(const Block& b, const Gates& gates, int64_t n, float* trace) {
     }
     const int64_t column = int64_t{gate} * r.units;
     gates[gate].multiply({scales ? b.operand : b.h, b.narrow}, b.rows,
-                         {b.sums + column, b.wide, r.bias ? r.bias + column : nullptr});
+                         {b.sums + column, b.wide, r.bias ? r.bias + column : nullptr},
+                         b.ahead(n + 1 < r.steps ? n + 1 : -1, gate, r.x, trace));
   }
   each(r.is_lstm() ? loops.lstm : loops.gru_output);
 }
@@ -124,7 +134,8 @@ void backward_step(const Block& b, const Gates& gates, int64_t n, float* trace, 
   for (int gate = r.gates - 1; gate >= 0; --gate) {
     const bool resets = gate == 2 && r.resets_before(), scales = resets || r.factors;
     gates[gate].multiply({b.sums + int64_t{gate} * r.units, b.wide}, b.rows,
-                         scales ? Result{b.operand, b.narrow} : Result{b.h, b.narrow, b.h});
+                         scales ? Result{b.operand, b.narrow} : Result{b.h, b.narrow, b.h},
+                         b.ahead(n - 1, gate, dx, trace));
     if (!scales) continue;
     b.for_each_cell(n, dx, trace, [&](int i, const CellStep& step) {
       float* gradient = b.operand + i * b.narrow;

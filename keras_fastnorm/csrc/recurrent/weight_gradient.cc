@@ -38,9 +38,13 @@ void recurrent_weight_gradient(const Recurrent& r, const float* trace, const flo
                       gradients + k * stride);
         if (dbias) add_row(gradients + k * stride, width, bias);
       }
+      const int64_t then = first + depth;
+      const int next = static_cast<int>(std::min<int64_t>(kDepth, parts.end(part) - then));
+      const Ahead ahead{Region{trace + then * r.trace_width(), r.trace_width(), next, r.units},
+                        Region{next ? dx + then * r.width() + column : dx, r.width(), next, width}};
       Packed({gradients, stride}, depth, width, panels)
           .multiply(MatrixView{operands, stride}.transposed(), r.units,
-                    {out, r.width(), first > parts.begin(part) ? out : nullptr});
+                    {out, r.width(), first > parts.begin(part) ? out : nullptr}, ahead);
     }
   });
   sums.merge();

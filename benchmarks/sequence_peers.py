@@ -1,7 +1,8 @@
-"""The encoder and the decoder of `transformer_models.py`, in plain PyTorch."""
+"""The benchmarks' encoder, decoder, LSTM and GRU, in plain PyTorch."""
 
 from collections.abc import Callable
 
+import small_models
 import torch
 import transformer_models as sizes
 from torch import Tensor, nn
@@ -48,12 +49,31 @@ def step(name: str) -> Callable[[], float]:
     )
     head = nn.Linear(WIDTH, 2) if is_encoder else nn.Linear(WIDTH, words, bias=False)
     x, y = (torch.tensor(array).long() for array in getattr(sizes, name)()[1:])
-    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 1e-4, 0.9, fused=True)
+    return _training(lambda: head(body(x).mean(1) if is_encoder else body(x)), y, body, head)
+
+
+def recurrent_step(name: str) -> Callable[[], float]:
+    x, y = map(torch.tensor, getattr(small_models, name)()[1:])
+    if name == "lstm":
+        first = nn.Embedding(small_models.WORDS, 128)
+        body, directions = nn.LSTM(128, 64, 2, batch_first=True, bidirectional=True), 2
+    else:
+        first, body, directions = nn.Identity(), nn.GRU(14, 128, 2, batch_first=True), 1
+    head = nn.Linear(128, 2)
+
+    def logits() -> Tensor:
+        last = body(first(x))[1]
+        return head(torch.cat([*(last[0] if name == "lstm" else last)[-directions:]], 1))
+
+    return _training(logits, y.long(), first, body, head)
+
+
+def _training(logits: Callable[[], Tensor], y: Tensor, *parts: nn.Module) -> Callable[[], float]:
+    optimizer = torch.optim.SGD(nn.ModuleList(parts).parameters(), 1e-4, 0.9, fused=True)
 
     def train() -> float:
         optimizer.zero_grad()
-        logits = head(body(x).mean(1) if is_encoder else body(x).flatten(0, 1))
-        loss = functional.cross_entropy(logits, y.flatten())
+        loss = functional.cross_entropy(logits().flatten(0, -2), y.flatten())
         loss.backward()
         optimizer.step()
         return float(loss.detach())
