@@ -63,15 +63,32 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC's generic tuning splits unaligned 256-bit accesses in two.
   set(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(baseline_isa sse2)
   add_isa(avx2 ${avx2})
-  add_isa(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_isa(avx512 ${avx512})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(baseline_isa neon)
 else()
   set(baseline_isa generic)
 endif()
 add_isa(${baseline_isa})
+
+# The tiles for bfloat16, with scalar stand-ins for their instructions and with the real ones.
+function(add_tiles name)
+  add_library(${name} OBJECT ${src}/gemm/bfloat16/tiles.cc)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_sources(fastnorm PRIVATE $<TARGET_OBJECTS:${name}>)
+  set(all_loops ${all_loops} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
+endfunction()
+
+add_tiles(stand_in_tiles -DFASTNORM_EMULATE_16_LANES -Wno-psabi)
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mamx-bf16 has_amx)
+if(has_amx AND avx512 AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_tiles(real_tiles ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  target_compile_definitions(common PRIVATE FASTNORM_REAL_TILES)
+endif()
 
 # Not linked to TensorFlow, which would tie it to one release's symbol versions. The loader finds
 # the C API in the running process.

@@ -64,8 +64,11 @@ lint: $(VENV)/.installed-dev
 	$(bin)/ruff format --check .
 	$(bin)/mypy
 
+build/libxsmm:
+	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge libxsmm=2.0.0
+
 # Without its dependencies, OpenVINO comes without its telemetry.
-bench: $(VENV)/.installed-bench $(hub) build/hub
+bench: $(VENV)/.installed-bench $(hub) build/hub build/libxsmm
 	$(bin)/python -m pip install --no-deps openvino
 	$(bin)/python benchmarks/run.py
 

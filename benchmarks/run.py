@@ -32,6 +32,9 @@ SECTIONS = {
     "recurrent": "recurrent:steps",
     "lengths": "recurrent:lengths",
     "small": "recurrent:small",
+    "product": "products:rivals",
+    "shapes": "shapes:sweep",
+    "threads": "threads:shares",
     "subclassed": "capture:subclassed",
     "depth": "capture:depth",
     "xla": "xla_costs:table",
@@ -57,7 +60,8 @@ def main() -> None:
 
     # TensorFlow reads these when it is imported. `settings` gives contenders their own.
     os.environ |= {"TF_ENABLE_ONEDNN_OPTS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
-    os.environ["KERAS_BACKEND"] = "jax" if names == ["xla"] else "tensorflow"
+    backends = {"xla": "jax", "product": "torch", "threads": "torch"}
+    os.environ["KERAS_BACKEND"] = backends.get(names[0], "tensorflow")
     if names == ["xla"]:
         os.environ["KERAS_FASTNORM_ROUTE"] = "portable"
     os.environ["PYTHONPATH"] = os.pathsep.join(str(_ROOT / d) for d in ("benchmarks", "examples"))

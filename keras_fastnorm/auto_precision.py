@@ -7,6 +7,7 @@ import keras
 from keras_fastnorm import hardware
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.graph.report import report
+from keras_fastnorm.native import trials
 from keras_fastnorm.ops import conv
 
 # Beyond this share of the multiplications, what Winograd's method saves outweighs bfloat16,
@@ -16,7 +17,11 @@ _MOST_BY_WINOGRAD = 0.75
 
 def reason_against(model: keras.Model, policy: str) -> str:
     """Reads on from "since"; empty if there is none."""
-    if policy == "mixed_bfloat16" and _has_faster_convolutions(model):
+    if (
+        policy == "mixed_bfloat16"
+        and not trials.bfloat16_tile()
+        and _has_faster_convolutions(model)
+    ):
         return "our convolutions need float32, and gain more in this model than bfloat16 would"
     return ""
 

@@ -7,6 +7,7 @@ import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.cgroups import cores
+from keras_fastnorm.native import trials
 
 
 def gpu_capabilities() -> list[tuple[int, ...]]:
@@ -59,4 +60,6 @@ def best_precision(model: keras.Model | None = None) -> str:
             return "mixed_bfloat16"
         return "mixed_float16" if oldest >= (7, 0) else "float32"
     fast = BACKEND.devices.uses_cpu_bfloat16() and cpu_flags() & {"avx512_bf16", "amx_bf16"}
+    # Our own tiles serve a model's graphs, but not a global policy.
+    fast = fast or (model is not None and trials.bfloat16_tile())
     return "mixed_bfloat16" if fast else "float32"

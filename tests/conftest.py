@@ -23,6 +23,7 @@ import pytest
 
 from keras_fastnorm import cudnn, hardware
 from keras_fastnorm.native import kernels as native
+from keras_fastnorm.native import trials as tiles
 from keras_fastnorm.ops import kernels
 
 BACKEND = keras.backend.backend()
@@ -83,6 +84,7 @@ def clean_process(monkeypatch):
     monkeypatch.setattr(cudnn, "_asked_for", set())
     monkeypatch.setattr(cudnn, "_at_first_use", {})
     monkeypatch.setattr(hardware, "cpu_flags", set)  # so that "auto" is float32 on every CPU
+    monkeypatch.setattr(tiles, "bfloat16_tile", str)
     keras.utils.set_random_seed(0)
     with float64.changes:
         yield

@@ -58,6 +58,13 @@ void fastnorm_borrow_team(fastnorm_team team);
 const char* fastnorm_supported_isa(int index);
 const char* fastnorm_isa(void);
 bool fastnorm_select_isa(const char* name);
+/* The tiles for products in bfloat16 that this CPU runs, the fastest first; null past the last.
+ * Those whose names end in "_stand_in" run anywhere, slowly, and are for tests. */
+const char* fastnorm_supported_tile(int index);
+/* While a watcher is set, each parallel job runs on the caller's thread, and the watcher gets the
+ * time of each of its tasks. That tells how evenly any number of threads would share it. */
+typedef void (*fastnorm_watcher)(const double* seconds, int64_t count);
+void fastnorm_watch_tasks(fastnorm_watcher watcher);
 
 /* Batch normalization. x is float32, float16 or bfloat16, and tensors of its shape have its dtype.
  * Vectors are float32, with one entry for each channel along `axis`, which may be negative. */
@@ -196,6 +203,9 @@ enum {
 typedef struct {
   fastnorm_axis axes[3];
   int32_t layout;
+  /* One from fastnorm_supported_tile, with which its products may round their operands to bfloat16.
+   * Null or empty for float32. */
+  const char* tile;
 } fastnorm_conv;
 
 /* y = elementwise(convolution + bias), and the moments of that. Each pointer may be null: the last

@@ -75,7 +75,7 @@ def of_run(run: Run) -> list[Choice]:
     def choice(call: int) -> Choice:
         own = [step for step in steps[hosts.get(call, call)] if step.node.outputs]
         main = next((step for step in own if step.forward), own[-1])
-        dtype = main.node.outputs[0].dtype
+        dtype = "bfloat16" if getattr(main.node.op, "tile", "") else main.node.outputs[0].dtype
         if call in hosts:
             host = run.callers.get(hosts[call], callees[hosts[call]])
             return Choice(Route(main.route.name), (), host, None, dtype, program)

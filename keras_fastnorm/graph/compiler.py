@@ -57,9 +57,9 @@ def compile_calls(key: Key) -> Program:
     kernels.check_forced(BACKEND.kernels[BatchNorm], keras.backend.backend())
     target = Target({} if key.route == "stock" else BACKEND.kernels, key.context)
     recorded, stock_calls = _build(key)
-    graph = precision.casts(recorded, key.precision) if key.precision else recorded
+    graph = precision.casts(recorded, key.precision, target) if key.precision else recorded
     raw = precision.raw_values(recorded, key.precision.raw) if key.precision else ()
-    has_casts = len(graph.nodes) > len(recorded.nodes)
+    has_casts = graph.nodes != recorded.nodes
     graph, reasons = _with_stock_calls(
         passes.optimize(graph, target), recorded, stock_calls, target
     )

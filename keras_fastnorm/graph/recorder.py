@@ -11,6 +11,7 @@ from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph import autocast, compiler, program
 from keras_fastnorm.graph.program import Program
 from keras_fastnorm.graph.reading import Reading, Template, named
+from keras_fastnorm.native import trials
 from keras_fastnorm.ops import kernels, tensors
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.tensors import Shape, known
@@ -19,6 +20,11 @@ from keras_fastnorm.patching import undo_log
 
 # The change that tells a layer's graphs to take no kernel of ours.
 NO_KERNELS = "no kernels"
+
+
+@BACKEND.constant
+def _bfloat16_tile() -> str:
+    return trials.bfloat16_tile()
 
 
 class NotDry(Exception):
@@ -237,7 +243,8 @@ class Recorder:
         pinned = [call for call, callee in enumerate(self._callees) if found.is_pinned(callee)]
         scale = None if found.scale is None else 0
         is_last = is_last and self.is_outermost
-        return Precision(found.dtype, scale, tuple(raw), is_last, tuple(pinned))
+        tile = _bfloat16_tile() if found.dtype == "bfloat16" else ""
+        return Precision(found.dtype, scale, tuple(raw), is_last, tuple(pinned), tile)
 
     def _note(self, run: Run) -> None:
         if self.dry:

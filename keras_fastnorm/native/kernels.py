@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
 from keras_fastnorm.graph.types import Node
+from keras_fastnorm.native import trials
 from keras_fastnorm.ops.activate import Activate
 from keras_fastnorm.ops.attention import Attention
 from keras_fastnorm.ops.base import Op, Run
 from keras_fastnorm.ops.batch_norm import BatchNorm
-from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.conv import Conv, is_depthwise
 from keras_fastnorm.ops.dropout import Dropout
 from keras_fastnorm.ops.gate import Gate
 from keras_fastnorm.ops.head import Head
@@ -29,17 +30,10 @@ _FEW_ROWS = "the framework's product is faster for so few rows"
 _MOST_TAPS = 256  # a byte tells which one was the maximum
 
 
-class Rival(NamedTuple):
-    """A framework whose convolutions are oneDNN's."""
-
-    name: str
-    least_channels: int = 1  # with fewer, its transposed convolution is the faster
-
-
 def table(
-    apply: Apply, run: Run, isa: Callable[[], str], rival: Rival | None, **options: Any
+    apply: Apply, run: Run, isa: Callable[[], str], rival: str, **options: Any
 ) -> dict[type, tuple[Kernel, ...]]:
-    """`options` are a `Kernel`'s."""
+    """`rival` names a framework whose convolutions are oneDNN's. `options` are a `Kernel`'s."""
     own = options.pop("unsupported", lambda node, context: "")
 
     def unsupported(node: Node, context: Context) -> str:
@@ -73,7 +67,7 @@ def unsupported_dtype(node: Node) -> str:
     return "" if dtype in ("float32", *halves) else f"no kernel for {dtype}"
 
 
-def _shape_reason(node: Node, isa: str, rival: Rival | None) -> str:
+def _shape_reason(node: Node, isa: str, rival: str) -> str:
     op, x = node.op, node.inputs[0]
     if isinstance(op, Pool) and math.prod(axis.kernel for axis in op.axes) > _MOST_TAPS:
         return f"its window has over {_MOST_TAPS} elements"
@@ -85,16 +79,13 @@ def _shape_reason(node: Node, isa: str, rival: Rival | None) -> str:
         return ""
     if any(a.stride > 1 for a in op.axes) and any(a.dilation > 1 for a in op.axes):
         return "no kernel for a stride with a dilation"
-    by_groups = op.layout == "plain" and node.inputs[1].shape[-2] == 1 < x.shape[-1]
-    depthwise = len(op.axes) < 3 and (op.layout == "depthwise" or by_groups)
-    return "" if depthwise else slower_product(node, isa, rival)
+    return "" if is_depthwise(node) else slower_product(node, isa, rival)
 
 
-def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
+def slower_product(node: Node, isa: str, rival: str) -> str:
     """Why the framework's own product is to be preferred. A depthwise convolution has none."""
-    # With other instruction sets a framework has other kernels, which ours were not timed against.
-    if isa not in ("avx2", "avx512"):
-        return "our kernels are for AVX2 and AVX-512"
+    if reason := trials.float32_reason(isa):
+        return reason
     op, x = node.op, node.inputs[0]
     sizes = usual(x.shape)
     # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
@@ -105,22 +96,10 @@ def slower_product(node: Node, isa: str, rival: Rival | None) -> str:
         return _FEW_ROWS if rows < 8 and is_large else ""
     if isinstance(op, Head) or op.layout == "matrix":
         return _FEW_ROWS if rows < (8 if is_large else 96) else ""
-    if rival is None:
-        return ""
-    *size, first, second = node.inputs[1].shape
-    is_transposed = op.layout == "transposed"
-    if is_transposed:  # a vector runs over the filters, and in the backward pass over the channels
-        slower = first < 8 or second < rival.least_channels
-    else:  # we copy each input once for every tap, and that takes enough arithmetic to pay for it
-        slower = second // (x.shape[-1] // first) < 16 and math.prod(size) > 1
-    if is_transposed or x.learns:
-        slower |= _taps_for_each_used(node) > 4
-    return f"{rival.name}'s kernels are faster for this shape" if slower else ""
-
-
-def _taps_for_each_used(node: Node) -> float:
-    """In a transposed convolution or an input gradient, we also read the taps beyond the map."""
-    op, shapes = node.op, [value.shape[1:-1] for value in (node.inputs[0], node.outputs[0])]
-    small, large = shapes if op.layout == "transposed" else shapes[::-1]
-    sizes = zip(op.axes, small, large, strict=True)
-    return math.prod(m / (n * axis.stride) for axis, n, m in sizes if isinstance(m, int))
+    # We copy each input once for every tap, and that takes enough filters to pay for it. With one
+    # group and a stride of 1, a convolution with few filters runs as a transposed one instead.
+    *size, channels, filters = node.inputs[1].shape
+    groups = 1 if op.layout == "transposed" else x.shape[-1] // channels
+    copies = groups > 1 or (op.layout != "transposed" and any(a.stride > 1 for a in op.axes))
+    is_slower = rival and copies and filters // groups < 16 and math.prod(size) > 1
+    return f"{rival}'s kernels are faster for this shape" if is_slower else ""

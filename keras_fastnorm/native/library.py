@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -100,6 +101,10 @@ def _sizes(shape: tuple[int, ...]) -> Any:
     return (ctypes.c_int64 * len(shape))(*shape)
 
 
+def _listed(name_at: Any) -> list[str]:
+    return [name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count()))]
+
+
 @dataclass(frozen=True)
 class Library:
     path: Path
@@ -111,10 +116,11 @@ class Library:
 
     @property
     def supported_isas(self) -> list[str]:
-        names: list[str] = []
-        while name := self.c.fastnorm_supported_isa(len(names)):
-            names.append(name.decode())
-        return names
+        return _listed(self.c.fastnorm_supported_isa)
+
+    @property
+    def supported_tiles(self) -> list[str]:
+        return _listed(self.c.fastnorm_supported_tile)
 
     def select_isa(self, name: str) -> None:
         if not self.c.fastnorm_select_isa(name.encode()):
@@ -186,9 +192,10 @@ def _try_to_open() -> Library | str:
         c = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the compiled library did not load ({error})"
-    if not hasattr(c, "fastnorm_launch_kernel"):
+    if not hasattr(c, "fastnorm_supported_tile"):
         return "the compiled library is of an older release"
-    c.fastnorm_isa.restype = c.fastnorm_supported_isa.restype = ctypes.c_char_p
+    for function in (c.fastnorm_isa, c.fastnorm_supported_isa, c.fastnorm_supported_tile):
+        function.restype = ctypes.c_char_p
     c.fastnorm_select_isa.restype = ctypes.c_bool
     c.fastnorm_launch_kernel.argtypes = ctypes.POINTER(_Launch), ctypes.c_char_p
     c.fastnorm_set_threads(cgroups.cores())

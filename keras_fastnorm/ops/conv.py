@@ -9,7 +9,7 @@ from typing import Any
 from keras import layers, ops
 
 from keras_fastnorm.compat import keras_api
-from keras_fastnorm.graph.types import Value
+from keras_fastnorm.graph.types import Node, Value
 from keras_fastnorm.ops import activate, activations, moments, windows
 from keras_fastnorm.ops.activate import Activate
 from keras_fastnorm.ops.activations import LINEAR
@@ -53,6 +53,7 @@ class Conv(Op):
     same: bool = False
     growth: tuple[int, ...] = ()  # transposed, an axis has (inputs - 1) * stride + this outputs
     epsilon: float = 0.0
+    tile: str = ""  # with which our kernels may round the products' operands to bfloat16
     gives_moments: bool = False  # whether y's mean and variance are its next outputs
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
@@ -95,7 +96,7 @@ class Conv(Op):
         return (y, *moments.moments(y, rank, rank - 1)[:2]) if self.gives_moments else (y,)
 
     def attributes(self) -> Attributes:
-        own = ("layout", self.layout), ("epsilon", self.epsilon)
+        own = ("layout", self.layout), ("epsilon", self.epsilon), ("tile", self.tile)
         return *own, *windows.attributes(self.axes), *self.activation.attributes()
 
     def saved(self, inputs: Any, outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
@@ -221,6 +222,13 @@ def _read_transposed(builder: Builder, layer: Any, x: Value) -> Value | str:
             return windows.UNEVEN
     op = Conv(layout="transposed", axes=axes, same=same, growth=growth)
     return _finish(builder, layer, op, x, kernel)
+
+
+def is_depthwise(node: Node) -> bool:
+    """Whether our kernels run it with no matrix product."""
+    op, (x, kernel, *_) = node.op, node.inputs
+    by_groups = op.layout == "plain" and kernel.shape[-2] == 1 < x.shape[-1]
+    return bool(len(op.axes) < 3 and (op.layout == "depthwise" or by_groups))
 
 
 def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:

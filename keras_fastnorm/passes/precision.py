@@ -3,6 +3,9 @@
 Convolutions and dense layers run in half precision, and the norms, activations and pools after
 them follow. The first layer with weights after an input stays as it is, and so does the last
 product before an output: bfloat16 turns 1001 into 1000, and float16 turns 1e5 into infinity.
+
+Where our product has a tile for bfloat16, that rounds its own operands. Those nodes need no casts,
+so all tensors stay in float32, and all other kernels of ours still run.
 """
 
 from typing import NamedTuple
@@ -11,9 +14,9 @@ from keras_fastnorm.graph.types import OBJECT, Graph, Node, Value
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.call import Call
 from keras_fastnorm.ops.cast import Cast
-from keras_fastnorm.ops.conv import Conv
+from keras_fastnorm.ops.conv import Conv, is_depthwise
 from keras_fastnorm.ops.sample_norm import SampleNorm
-from keras_fastnorm.passes.editor import Editor, changed
+from keras_fastnorm.passes.editor import Editor, Target, changed
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -24,6 +27,7 @@ class Precision(NamedTuple):
     raw: tuple[int, ...]  # the inputs that may not have been through a layer with weights
     is_last: bool  # whether the graph's outputs may be the model's
     pinned: tuple[int, ...]  # the calls of layers that a user gave a dtype
+    tile: str = ""  # of our product, for this dtype
 
 
 def raw_values(graph: Graph, inputs: tuple[int, ...]) -> set[int]:
@@ -35,7 +39,7 @@ def raw_values(graph: Graph, inputs: tuple[int, ...]) -> set[int]:
     return raw
 
 
-def casts(graph: Graph, precision: Precision) -> Graph:
+def casts(graph: Graph, precision: Precision, target: Target) -> Graph:
     editor, dtype = Editor(graph), precision.dtype
     widens = dtype == "float32"
     raw = set() if widens else raw_values(graph, precision.raw)
@@ -62,17 +66,20 @@ def casts(graph: Graph, precision: Precision) -> Graph:
         tensors = {i: x for i, x in enumerate(node.inputs) if x and x.dtype != OBJECT}
         follows = node.op.follows_dtype and any(x.id in made for x in tensors.values())
         y = node.outputs[0] if node.outputs else None
-        if (
+        stays = (
             y is None
             or not (follows or isinstance(node.op, Conv))
             or y.dtype not in set(_FLOATS) - {dtype}
             or y.id in last
             or node.call in precision.pinned
             or any(x.id in raw for x in tensors.values())
-        ):
+        )
+        has_tile = precision.tile and isinstance(node.op, Conv) and target.route(node) == "native"
+        if stays or has_tile:
             for x in tensors.values():
                 leave(x)
-            editor.add(node)
+            is_product = not stays and not is_depthwise(node)
+            editor.add(changed(node, tile=precision.tile) if is_product else node)
             continue
         # These kernels take their weights in float32.
         keeps = isinstance(node.op, Conv | BatchNorm | SampleNorm)

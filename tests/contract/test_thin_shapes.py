@@ -17,10 +17,13 @@ pytestmark = [
 @pytest.mark.parametrize(
     ("make", "shape", "is_ours"),
     [
-        (lambda: layers.Conv1DTranspose(1, 64, 16), (8, 66), False),
-        (lambda: layers.Conv3DTranspose(16, (6, 6, 1)), (1, 1, 1, 16), False),
-        (lambda: layers.Conv2DTranspose(16, 3, 2, "same"), (4, 4, 1), BACKEND == "torch"),
-        (lambda: layers.Conv3D(16, (6, 6, 1)), (6, 6, 1, 16), False),
+        (lambda: layers.Conv1DTranspose(1, 64, 16), (8, 66), True),
+        (lambda: layers.Conv3DTranspose(16, (6, 6, 1)), (1, 1, 1, 16), True),
+        (lambda: layers.Conv2DTranspose(16, 3, 2, "same"), (4, 4, 1), True),
+        (lambda: layers.Conv3D(16, (6, 6, 1)), (6, 6, 1, 16), True),
+        (lambda: layers.Conv2D(3, 3), (6, 6, 16), True),
+        (lambda: layers.Conv2D(3, 3, 2), (6, 6, 16), False),
+        (lambda: layers.Conv2D(16, 3, groups=4), (6, 6, 16), False),
         (lambda: layers.Conv2DTranspose(16, 4, 2, "same"), (2, 2, 16), True),
         (lambda: layers.Conv2D(16, 3), (6, 6, 16), True),
     ],

@@ -3,6 +3,7 @@
 #include <array>
 #include <numeric>
 
+#include "conv/scatter.h"
 #include "conv/winograd.h"
 #include "core/thread_pool.h"
 #include "fusion_case.h"
@@ -142,6 +143,20 @@ ISA_TEST(dense_convolutions_of_several_blocks_and_parts) {
     check_on_any_thread_count({3, 270, 261, {}, pointwise, pointwise}, kind);
   check_on_any_thread_count({1, 300, 70, {}, {3, 3}, {3, 3}, 2}, 11);
   check_on_any_thread_count({3, 2, 3, {}, {100, 100}, {100, 100}}, 7);
+}
+
+ISA_TEST(thin_convolutions_of_several_bands) {
+  const Window stem{61, 31, 7, 2, 3}, whole{4, 1, 4}, same{40, 40, 3, 1, 1};
+  int kind = 0;
+  for (const Conv& conv : {Conv{2, 3, 20, {}, stem, stem}, Conv{50, 19, 24, {}, whole, whole},
+                           Conv{2, 1, 17, {}, {}, {2000, 124, 32, 16}},
+                           Conv{1, 2, 9, {30, 30, 3, 1, 2, 2}, whole, {9, 9, 3, 1, 2, 2}}}) {
+    CHECK(scatter::pays(conv));
+    check_on_any_thread_count(conv, kind += 7);
+  }
+  // With few filters, the output is the input gradient of a convolution with few channels.
+  for (const int filters : {1, 3})
+    check_on_any_thread_count({2, 21, filters, {}, same, same}, 5 * filters);
 }
 
 ISA_TEST(winograd_on_every_tail_and_edge) {

@@ -128,7 +128,7 @@ ISA_TEST(the_convolutions_by_name) {
     const int terms = layout == "depthwise" ? 1 : 3;
     Filled x({1, 2, 2, 3}, 4), y(x.sizes, 0), dx(x.sizes, 0);
     Filled weights(layout == "matrix" ? Shape{3, 3} : Shape{1, 1, 3, terms}, 1);
-    const Attributes conv = kPointwise + Attributes{{"layout", layout}},
+    const Attributes conv = kPointwise + Attributes{{"layout", layout}, {"tile", ""}},
                      capped = prologue("capped_relu", 2);
     Tensors inputs = after_a_prologue(&x, {&weights});
     inputs.resize(14);
@@ -163,9 +163,11 @@ TEST(an_attribute_is_checked_and_may_be_integers_for_floats) {
                  "4294967296");
 
   const auto convolve = [&](const Attributes& changes) {
-    return launch("conv_input_gradient", {&x, &weights, nullptr}, {&y}, changes + kPointwise);
+    return launch("conv_input_gradient", {&x, &weights, nullptr}, {&y},
+                  changes + kPointwise + Attributes{{"layout", "plain"}, {"tile", ""}});
   };
   check_rejected(convolve({{"layout", "sparse"}}), "sparse");
+  check_rejected(convolve({{"tile", "abacus"}}), "abacus");
   check_rejected(convolve({{"after", Integers{0}}}), "`after`");
   check_rejected(convolve({{"sizes", Integers(4, 1)}}), "at most 3");
   check_rejected(launch("move_statistics", {}, {}, {}), "No kernel is named 'move_statistics'");

@@ -8,7 +8,7 @@ from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.kernels import Kernel, joined
 
 _NATIVE = kernels.table(
-    *(derivatives.apply, binding.run, lambda: library.require().isa, None),
+    *(derivatives.apply, binding.run, lambda: library.require().isa, ""),
     unsupported=context.unsupported,
     unavailable=binding.problem,
     cpu_only=True,

@@ -54,7 +54,7 @@ KERNELS = kernels.joined(
         calls.apply,
         calls.run,
         lambda: library.require().isa,
-        native.Rival("TensorFlow", 8),
+        "TensorFlow",
         **_NATIVE,
     ),
     {

@@ -60,7 +60,7 @@ def _is_eager(work: Any, here: Context) -> bool:
 _KERNELS = joined(
     native.table(
         *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa),
-        native.Rival("PyTorch"),
+        "PyTorch",
         unsupported=context.unsupported,
         **_NATIVE,
     ),

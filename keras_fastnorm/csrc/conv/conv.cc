@@ -3,6 +3,7 @@
 
 #include "conv/depthwise.h"
 #include "conv/direct.h"
+#include "conv/scatter.h"
 #include "conv/winograd.h"
 #include "core/thread_pool.h"
 #include "norm/norm.h"
@@ -153,7 +154,7 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
                     int plane, int row, int column) {
   const Phase deep(conv.planes, plane), down(conv.rows, row), across(conv.columns, column);
   const Conv back{conv.images, conv.filters,  conv.channels, deep.window,
-                  down.window, across.window, conv.groups};
+                  down.window, across.window, conv.groups,   conv.tile};
   const int64_t planes = conv.planes.stride, rows = conv.rows.stride, columns = conv.columns.stride;
   const Outputs some{all.sink,
                      all.at(0, plane, row, column),
@@ -172,6 +173,48 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
   convolve(back, dy, flipped, nullptr, some);
 }
 
+// At a stride of 1, a convolution is the input gradient of this one, whose taps are reversed.
+Conv adjoint(const Conv& conv) {
+  const auto reversed = [](const Window& w) { return Phase(w, 0).window; };
+  return {conv.images,           conv.filters,        conv.channels,
+          reversed(conv.planes), reversed(conv.rows), reversed(conv.columns)};
+}
+
+// Whether the adjoint's products are the wider ones, as they are with few filters.
+bool prefers_adjoint(const Conv& conv) {
+  const bool strided = conv.planes.stride > 1 || conv.rows.stride > 1 || conv.columns.stride > 1;
+  return !strided && conv.groups == 1 && conv.filters < kMaxLanes && scatter::pays(adjoint(conv));
+}
+
+// From the weights of `conv`, or their gradient, to those of its adjoint.
+void reverse_weights(const Conv& conv, const float* from, float* to) {
+  for (int64_t tap = conv.taps() - 1; tap >= 0; --tap) {
+    float* own = to + tap * conv.channels * conv.filters;
+    for (int64_t c = 0; c < conv.channels; ++c) {
+      for (int64_t f = 0; f < conv.filters; ++f) own[f * conv.channels + c] = *from++;
+    }
+  }
+}
+
+bool forward_by_adjoint(const Conv& conv, const Source& x, const float* weights, const float* bias,
+                        Sink& y) {
+  const Scratch reversed(conv.patch() * conv.filters);
+  reverse_weights(conv, weights, reversed.data());
+  return scatter::input_gradient(adjoint(conv), x, reversed.data(), bias, y);
+}
+
+bool weight_gradient_by_adjoint(const Conv& conv, const Source& x, const float* dy,
+                                float* dweights) {
+  const Scratch whole(x.is_plain() ? 0 : conv.input_pixels() * conv.channels);
+  const Scratch reversed(conv.patch() * conv.filters), unwanted(conv.channels);
+  if (!x.is_plain()) x.read_all(conv.input_pixels(), whole.data());
+  const bool is_finite = direct::weight_gradient(adjoint(conv), Source(dy, conv.filters),
+                                                 x.is_plain() ? x.x() : whole.data(),
+                                                 reversed.data(), unwanted.data());
+  reverse_weights(adjoint(conv), reversed.data(), dweights);
+  return is_finite;
+}
+
 }  // namespace
 
 void conv_forward(const Conv& conv, const Source& x, const float* weights, const float* bias,
@@ -180,12 +223,14 @@ void conv_forward(const Conv& conv, const Source& x, const float* weights, const
   const Outputs outputs = dense(y, conv);
   if (conv.input_pixels() == 0) return fill(conv, nullptr, bias, outputs);
   if (conv.is_depthwise()) return depthwise::forward(conv, x, weights, y);
+  if (prefers_adjoint(conv) && forward_by_adjoint(conv, x, weights, bias, y)) return;
   convolve(conv, x, dense(conv, weights), bias, outputs);
 }
 
 void conv_input_gradient(const Conv& conv, const Source& dy, const float* weights, Sink& dx) {
   if (conv.input_pixels() == 0) return;
   if (conv.is_depthwise() && conv.pixels()) return depthwise::input_gradient(conv, dy, weights, dx);
+  if (scatter::pays(conv) && scatter::input_gradient(conv, dy, weights, nullptr, dx)) return;
   const Window &planes = conv.planes, &rows = conv.rows, &columns = conv.columns;
   const Outputs all =
       dense(dx, planes.inputs, rows.inputs, columns.inputs, int64_t{conv.groups} * conv.channels);
@@ -208,6 +253,10 @@ void conv_weight_gradient(const Conv& conv, const Source& source, const float* d
     } else if (!depthwise::weight_gradient(conv, source, dy, dweights)) {
       weight_gradient_with_headroom(conv, source, dy, dweights);
     }
+    return;
+  }
+  if (prefers_adjoint(conv) && weight_gradient_by_adjoint(conv, source, dy, dweights)) {
+    if (dbias) sum_channels({conv.pixels(), conv.all_filters(), 1}, dy, dbias);
     return;
   }
   // These sum dy on their way, at no cost.

@@ -4,6 +4,7 @@
 #include "core/window.h"
 #include "fusion/epilogue.h"
 #include "fusion/prologue.h"
+#include "gemm/table.h"
 
 namespace fastnorm {
 
@@ -14,6 +15,7 @@ struct Conv {
   int channels, filters;  // of one group
   Window planes, rows, columns;
   int groups = 1;
+  const RoundedTile* tile = nullptr;  // if its products may be rounded
 
   int64_t pixels() const { return images * planes.outputs * rows.outputs * columns.outputs; }
   int64_t input_pixels() const { return images * planes.inputs * rows.inputs * columns.inputs; }

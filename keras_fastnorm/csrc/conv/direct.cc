@@ -10,7 +10,7 @@
 namespace fastnorm::direct {
 namespace {
 
-constexpr int64_t kBlockPixels = 192, kBlockDepth = 256, kBlockRows = 192;
+constexpr int64_t kBlockPixels = 192, kBlockRows = 192;
 
 // Whether its weights take longer to read than to use. Each task then packs its own as it goes.
 // With no patches to copy again for each task, that already pays for much smaller weights: panels
@@ -19,6 +19,10 @@ bool has_few_pixels(const Conv& conv) {
   const int64_t images = conv.pixels() * (conv.channels + conv.filters);
   const int64_t least = is_pointwise(conv) ? images / 8 : 2 * images;
   return conv.pixels() <= 256 && conv.patch() * conv.filters > least;
+}
+
+void multiply(const Conv& conv, const Product& product) {
+  (conv.tile ? conv.tile->multiply : active_isa().gemm.multiply)(product);
 }
 
 // The first rows are needed too soon to be worth fetching.
@@ -89,7 +93,7 @@ class Forward {
   }
 
   void pack(const Weights& weights, int64_t depth, int64_t column, float* to) const {
-    const ConvLoops& loops = active_isa().conv;
+    const GemmLoops& loops = active_isa().gemm;
     const int64_t begin = depths_.begin(depth), end = depths_.end(depth);
     for (int64_t at = begin; at < end;) {
       const Cursor tap(conv_.planes.kernel, conv_.rows.kernel, conv_.columns.kernel,
@@ -165,7 +169,7 @@ class Forward {
         }
         if (few_ && depth + 1 < depths_.count)
           product.ahead[0] = region(weights, depth + 1, column);
-        active_isa().conv.multiply(product);
+        multiply(conv_, product);
         if (depth + 1 == depths_.count)
           check_.show(product.out, product.out_stride, count, product.columns);
         if (ends) y_.sink.finish(product.out, stride, count, product.columns, run);
@@ -248,13 +252,13 @@ bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
       } else {
         source.copy(pixel, count, patches);
       }
-      active_isa().conv.pack(
+      active_isa().gemm.pack(
           {dy + pixel * filters + left, filters, 1, count, product.columns, count}, panels, bias);
       const int next = i + 1 < blocks.count ? blocks.width(i + 1) : 0;
       const int64_t then = next ? pixel + count : pixel;
       product.ahead[1] = {dy + then * filters + left, filters, next, product.columns};
       if (is_pointwise(conv)) fetch_inputs(x, then, next, top, product.rows, product);
-      active_isa().conv.multiply(product);
+      multiply(conv, product);
       product.start = product.out;
     }
     check.show(product.out, filters, product.rows, product.columns);

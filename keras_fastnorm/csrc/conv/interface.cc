@@ -6,6 +6,14 @@
 namespace fastnorm {
 namespace {
 
+const RoundedTile* read_tile(const char* name) {
+  if (!name || !*name) return nullptr;
+  for (const RoundedTile* const* tile = supported_tiles(); *tile; ++tile) {
+    if (std::string(name) == (*tile)->name) return *tile;
+  }
+  reject(std::string("This CPU has no tile named '") + name + "'.");
+}
+
 // A convolution from its tensors' shapes. A transposed one's is that from y to x.
 Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, Shape y) {
   const fastnorm_conv& c = given(given_conv, "conv");
@@ -18,7 +26,8 @@ Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, S
     check(weights == Shape{x.back(), y.back()} && pixel_count(x) <= kLargestSize &&
           std::equal(x.begin(), x.end() - 1, y.begin(), y.end() - 1));
     const int pixels = static_cast<int>(pixel_count(x));
-    return {1, static_cast<int>(x.back()), static_cast<int>(y.back()), {}, {}, {pixels, pixels}};
+    const int channels = static_cast<int>(x.back()), filters = static_cast<int>(y.back());
+    return {1, channels, filters, {}, {}, {pixels, pixels}, 1, read_tile(c.tile)};
   }
   if (c.layout == FASTNORM_TRANSPOSED) std::swap(x, y);
   std::vector<Window> windows = read_windows(c.axes, x, y);
@@ -41,7 +50,8 @@ Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, S
           windows[0],
           windows[1],
           windows[2],
-          static_cast<int>(groups)};
+          static_cast<int>(groups),
+          read_tile(c.tile)};
 }
 
 float* own(const fastnorm_tensor* tensor, const char* name) {

@@ -1,7 +1,7 @@
 // The convolutions' inner loops, as each instruction set offers them.
 #pragma once
 
-#include "core/isa.h"
+#include "gemm/table.h"
 
 namespace fastnorm {
 
@@ -17,35 +17,6 @@ struct Strip {
   int source_pixels, target_pixels;  // from each to the next
   int64_t source_step, target_step;  // the same, in floats
   const float* unread;  // to fetch in step with the first source; no row before has read it
-};
-
-// A product is quickest with a multiple of kRowUnit rows.
-constexpr int kRowUnit = 12, kBlockColumns = 256;
-
-// The right operand of a product, or some of its `depth` rows. It has at most kBlockColumns
-// columns.
-struct Matrix {
-  const float* data;
-  int64_t row_stride, column_stride;
-  int rows, columns, depth;
-};
-
-// `rows` runs of `width` floats.
-struct Region {
-  const float* data;
-  int64_t stride;
-  int rows, width;
-};
-
-// out = start + a * b, where b has been packed into `panels`.
-struct Product {
-  const float *a, *panels;
-  const float* start;  // null; one row, with a stride of 0; or `out`
-  float* out;
-  int64_t a_stride, start_stride, out_stride;
-  int rows, depth, columns;
-  bool transposed;  // whether a is stored as [depth, rows]
-  Region ahead[3];  // needed soon, and fetched from memory meanwhile
 };
 
 struct Planes {
@@ -73,11 +44,6 @@ struct ConvLoops {
   void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
   // For each tap and channel, sums[weight] += the sum over pixels of source * target.
   void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
-  // Copies a matrix into panels of [depth, panel_columns], which a product reads in order. Adds
-  // to `column_sums`, if it is set; the columns must then lie side by side.
-  void (*pack)(const Matrix&, float* panels, float* column_sums);
-  int panel_columns;
-  void (*multiply)(const Product&);
   WinogradKernels winograd;
 };
 

@@ -145,7 +145,7 @@ class Tiles {
 
 // Each plane is the panels of a [channels, filters] matrix.
 void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
-  const ConvLoops& loops = active_isa().conv;
+  const GemmLoops& loops = active_isa().gemm;
   const int width = loops.panel_columns;
   const Cut channels = Cut::at_most(conv.channels, 32, 1);
   const Cut filters = Cut::at_most(conv.filters, kBlockWidth, kColumnUnit);
@@ -162,8 +162,9 @@ void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
                  taps + tap * stride, nullptr);
     }
     for (int64_t j = 0; j < filters.width(column); j += width) {
-      loops.winograd.weights({taps + j * depth, stride}, depth * width,
-                             {to.data + (left + j) * conv.channels + top * width, to.stride});
+      active_isa().conv.winograd.weights(
+          {taps + j * depth, stride}, depth * width,
+          {to.data + (left + j) * conv.channels + top * width, to.stride});
     }
   });
 }
@@ -171,6 +172,7 @@ void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
 }  // namespace
 
 bool pays(const Conv& conv) {
+  if (conv.tile && conv.tile->beats_winograd) return false;
   const auto fits = [](const Window& w) {
     return w.kernel == 3 && w.stride == 1 && w.dilation == 1;
   };
@@ -220,7 +222,7 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
           product.a = inputs + i * in_plane;
           product.panels = panels.data() + i * plane + columns.begin(column) * channels;
           product.out = outputs + i * out_plane;
-          active_isa().conv.multiply(product);
+          active_isa().gemm.multiply(product);
         }
         tiles.write_outputs({outputs, out_plane}, out_row, bias, blocks.begin(block), product.rows,
                             columns.begin(column), product.columns, y, task, check, spare);
@@ -272,7 +274,7 @@ bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
         product.panels = panels + i * dy_plane;
         product.out = totals + i * sum_plane;
         product.start = block ? product.out : nullptr;
-        active_isa().conv.multiply(product);
+        active_isa().gemm.multiply(product);
       }
     }
     for (int i = 0; i < product.rows; ++i) {

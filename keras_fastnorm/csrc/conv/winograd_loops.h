@@ -2,7 +2,8 @@
 // the method. Each is one rule, applied down the columns and then along the rows.
 #pragma once
 
-#include "conv/product_loops.h"
+#include "conv/table.h"
+#include "gemm/loops.h"
 
 namespace fastnorm {
 namespace {

@@ -2,6 +2,7 @@
 #include "core/isa.h"
 #include "core/thread_pool.h"
 #include "fastnorm.h"
+#include "gemm/table.h"
 
 void fastnorm_set_threads(int count) { fastnorm::set_thread_count(count); }
 
@@ -19,3 +20,12 @@ const char* fastnorm_supported_isa(int index) {
   }
   return nullptr;
 }
+
+const char* fastnorm_supported_tile(int index) {
+  for (const fastnorm::RoundedTile* const* tile = fastnorm::supported_tiles(); *tile; ++tile) {
+    if (index-- == 0) return (*tile)->name;
+  }
+  return nullptr;
+}
+
+void fastnorm_watch_tasks(fastnorm_watcher watcher) { fastnorm::watch_tasks(watcher); }

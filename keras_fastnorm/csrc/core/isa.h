@@ -17,6 +17,7 @@ struct UpdateLoops;
 struct DropoutLoops;
 struct SoftmaxLoops;
 struct RecurrentLoops;
+struct GemmLoops;
 
 struct Isa {
   const char* name;
@@ -30,6 +31,7 @@ struct Isa {
   const DropoutLoops& dropout;
   const SoftmaxLoops& softmax;
   const RecurrentLoops& recurrent;
+  const GemmLoops& gemm;
 };
 
 // The sets that this CPU runs, widest first, then null.

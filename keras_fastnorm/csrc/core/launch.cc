@@ -1,8 +1,10 @@
 #include "core/launch.h"
 
 #include <cstring>
+#include <optional>
 
 #include "core/scratch.h"
+#include "core/thread_pool.h"
 
 namespace fastnorm {
 namespace {
@@ -22,6 +24,14 @@ void prepare(const fastnorm_tensor* output) {
   ask_for_huge_pages(output->data, count * (dtype == FASTNORM_FLOAT32 ? 4
                                             : dtype == FASTNORM_UINT8 ? 1
                                                                       : 2));
+}
+
+// To wake a thread would take longer than the work on tensors of this size.
+bool is_small(fastnorm_tensors tensors) {
+  int64_t left = 1 << 15;
+  for (int64_t i = 0; i < tensors.count && left > 0; ++i)
+    left -= element_count(shape_of(&given(tensors.items, "tensors") + i, "a tensor"));
+  return left > 0;
 }
 
 const NamedKernel& find_kernel(const char* name) {
@@ -111,6 +121,8 @@ int fastnorm_launch_kernel(const fastnorm_launch* given_launch, fastnorm_error* 
     const NamedKernel& kernel = find_kernel(&given(given(given_launch, "launch").kernel, "kernel"));
     const Launch launch(*given_launch);
     for (int64_t i = 0; i < launch.outputs(); ++i) prepare(launch.out(i));
+    std::optional<Alone> alone;
+    if (is_small(given_launch->inputs) && is_small(given_launch->outputs)) alone.emplace();
     status = kernel.run(launch, error);
   });
   return own == FASTNORM_OK ? status : own;

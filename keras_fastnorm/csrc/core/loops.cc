@@ -3,18 +3,18 @@
 
 #include "attention/loops.h"
 #include "conv/depthwise_loops.h"
-#include "conv/product_loops.h"
 #include "conv/winograd_loops.h"
 #include "dropout/loops.h"
+#include "gemm/loops.h"
 #include "norm/kernels.h"
 #include "recurrent/loops.h"
 #include "update/loops.h"
 
-#define FASTNORM_DEFINE_ISA(name)                                         \
-  extern const Isa isa_##name;                                            \
-  const Isa isa_##name = {                                                \
-      #name,      kLanes,       all_finite,    kNormLoops,    kConvLoops, \
-      kPoolLoops, kUpdateLoops, kDropoutLoops, kSoftmaxLoops, kRecurrentLoops};
+#define FASTNORM_DEFINE_ISA(name)                                                      \
+  extern const Isa isa_##name;                                                         \
+  const Isa isa_##name = {#name,         kLanes,          all_finite,   kNormLoops,    \
+                          kConvLoops,    kPoolLoops,      kUpdateLoops, kDropoutLoops, \
+                          kSoftmaxLoops, kRecurrentLoops, kGemmLoops};
 #define FASTNORM_EXPAND(macro, name) macro(name)
 
 namespace fastnorm {
@@ -34,8 +34,7 @@ bool all_finite(const float* values, int64_t stride, int rows, int width) {
 }
 
 constexpr NormLoops kNormLoops = {find_norm<FASTNORM_ACTIVATIONS>};
-constexpr ConvLoops kConvLoops = {weigh_taps,    correlate_taps, pack,
-                                  kPanelColumns, multiply,       kWinograd};
+constexpr ConvLoops kConvLoops = {weigh_taps, correlate_taps, kWinograd};
 constexpr PoolLoops kPoolLoops = {take_maximum, take_average, share_out};
 constexpr UpdateLoops kUpdateLoops = {find_rule<FASTNORM_RULES>, gradient_squares, accumulate,
                                       average};

@@ -273,6 +273,9 @@ FASTNORM_INLINE Vec load(const T* from, int n = kLanes) {
 FASTNORM_INLINE Vec load(const float* from, int n = kLanes) {
 #if defined(FASTNORM_AVX512)
   if (n < kLanes) return _mm512_maskz_loadu_ps((1u << n) - 1, from);
+#elif defined(FASTNORM_AVX2)
+  const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  if (n < kLanes) return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(n), lanes));
 #endif
   Vec v{};
   memcpy(&v, from, n * sizeof(float));
@@ -304,6 +307,14 @@ FASTNORM_INLINE void store(T* to, Vec v, int n = kLanes) {
 FASTNORM_INLINE void store(float* to, Vec v, int n = kLanes) {
 #if defined(FASTNORM_AVX512)
   if (n < kLanes) return _mm512_mask_storeu_ps(to, (1u << n) - 1, v);
+#elif defined(FASTNORM_AVX2)
+  if (n < kLanes) {  // in pieces, since a masked store is slow on AMD's cores
+    __m128 rest = _mm256_castps256_ps128(v);
+    if (n & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(v, 1), to += 4;
+    if (n & 2) memcpy(to, &rest, 2 * sizeof(float)), rest = _mm_movehl_ps(rest, rest), to += 2;
+    if (n & 1) _mm_store_ss(to, rest);
+    return;
+  }
 #endif
   memcpy(to, &v, n * sizeof(float));
 }

@@ -161,7 +161,21 @@ class Pool {
 };
 
 std::atomic<int> threads{1};
+thread_local bool is_alone = false;
 std::atomic<fastnorm_team> borrowed{nullptr};
+std::atomic<fastnorm_watcher> watching{nullptr};
+
+void run_watched(int64_t count, const std::function<void(int64_t)>& task,
+                 fastnorm_watcher watcher) {
+  FlushDenormals flush;
+  std::vector<double> seconds(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    task(i);
+    seconds[i] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+  watcher(seconds.data(), count);
+}
 
 // Never destroyed: workers may outlive static destructors. A forked child has none of the
 // workers, and perhaps a locked mutex, so it starts a pool of its own.
@@ -177,7 +191,10 @@ Pool& pool() {
 
 void set_thread_count(int count) { threads = std::max(count, 1); }
 
-int thread_count() { return threads; }
+int thread_count() { return is_alone ? 1 : threads.load(); }
+
+Alone::Alone() { is_alone = true; }
+Alone::~Alone() { is_alone = false; }
 
 void borrow_team(fastnorm_team team) {
   // OpenMP would wait for ever for threads that a forked child doesn't have.
@@ -185,8 +202,11 @@ void borrow_team(fastnorm_team team) {
   borrowed = team;
 }
 
+void watch_tasks(fastnorm_watcher watcher) { watching = watcher; }
+
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
-  Job job{task, count, static_cast<int>(std::min<int64_t>(threads, count)) - 1};
+  if (const fastnorm_watcher watcher = watching) return run_watched(count, task, watcher);
+  Job job{task, count, static_cast<int>(std::min<int64_t>(thread_count(), count)) - 1};
   if (job.vacancies <= 0) {
     job.drain();
   } else if (const fastnorm_team team = borrowed) {

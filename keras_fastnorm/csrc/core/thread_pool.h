@@ -12,6 +12,13 @@ namespace fastnorm {
 void set_thread_count(int count);
 int thread_count();
 void borrow_team(fastnorm_team team);
+void watch_tasks(fastnorm_watcher watcher);
+
+// While one lives, the jobs that this thread starts wake no other.
+struct Alone {
+  Alone();
+  ~Alone();
+};
 
 // Runs task(0) ... task(count - 1) in no set order, and returns when all have ended.
 // Any number of threads may call it at once. If a task throws, others may be skipped, and the

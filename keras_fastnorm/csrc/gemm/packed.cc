@@ -3,8 +3,8 @@
 namespace fastnorm {
 namespace {
 
-// A panel of this depth stays in the first cache, and a block of these rows in the second.
-constexpr int kDepth = 256, kRows = 192;
+// A panel stays in the first cache, and a block of these rows in the second.
+constexpr int kRows = 192;
 
 }  // namespace
 
@@ -12,15 +12,15 @@ Packed::Packed(MatrixView b, int depth, int columns, float* memory)
     : panels_(memory), depth_(depth), columns_(columns) {
   for (int j = 0; j < columns; j += kBlockColumns) {
     const int width = std::min(kBlockColumns, columns - j);
-    active_isa().conv.pack({b.at(0, j), b.row_stride, b.column_stride, depth, width, depth},
+    active_isa().gemm.pack({b.at(0, j), b.row_stride, b.column_stride, depth, width, depth},
                            memory + int64_t{j} * depth, nullptr);
   }
 }
 
 void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Result result,
                       const Ahead& ahead) const {
-  const ConvLoops& loops = active_isa().conv;
-  const Cut pieces = Cut::at_most(depths.size(), kDepth, 1);
+  const GemmLoops& loops = active_isa().gemm;
+  const Cut pieces = Cut::at_most(depths.size(), kBlockDepth, 1);
   // A product steps from panel to panel by its own depth, so a part of the depth takes one panel.
   const int step = pieces.length == depth_ ? kBlockColumns : loops.panel_columns;
   Product p{};

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <array>
+#include <optional>
+#include <vector>
 
-#include "conv/table.h"
 #include "core/scratch.h"
+#include "core/thread_pool.h"
+#include "gemm/table.h"
 
 namespace fastnorm {
 
@@ -53,6 +56,28 @@ class Packed {
   const float* panels_;
   int depth_, columns_;
 };
+
+// Some matrices of one depth, packed on all threads. `block(i)` gives the i-th one.
+class PackedBlocks {
+ public:
+  template <class Block>
+  PackedBlocks(int depth, const Cut& columns, Block block)
+      : memory_(columns.count * Packed::size(depth, columns.length)), packed_(columns.count) {
+    parallel_for(columns.count, [&](int64_t i) {
+      float* panels = memory_.data() + i * Packed::size(depth, columns.length);
+      packed_[i].emplace(block(i), depth, columns.width(i), panels);
+    });
+  }
+  const Packed& operator[](int64_t i) const { return *packed_[i]; }
+
+ private:
+  Scratch memory_;
+  std::vector<std::optional<Packed>> packed_;
+};
+
+inline void add_row(const float* __restrict from, int64_t size, float* __restrict to) {
+  for (int64_t i = 0; i < size; ++i) to[i] += from[i];
+}
 
 // Copies rows to where they lie side by side, `spread(columns)` apart.
 MatrixView copy_rows(MatrixView from, int64_t rows, int64_t columns, float* to);

@@ -43,10 +43,6 @@ inline void multiply_rows(const float* from, const float* first, const float* se
   }
 }
 
-inline void add_row(const float* __restrict from, int size, float* __restrict to) {
-  for (int i = 0; i < size; ++i) to[i] += from[i];
-}
-
 // The trace may be null.
 void recurrent_forward(const Recurrent& layer, float* y, float* trace);
 void recurrent_backward(const Recurrent& layer, float* trace, const float* dy, float* dx, float* dh,

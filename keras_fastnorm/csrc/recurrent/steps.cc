@@ -1,8 +1,5 @@
 // Each task takes some samples through all their steps, so no thread waits for another. A sample's
 // result doesn't depend on the others in its task.
-#include <optional>
-#include <vector>
-
 #include "core/thread_pool.h"
 #include "recurrent/recurrent.h"
 
@@ -10,22 +7,12 @@ namespace fastnorm {
 namespace {
 
 // Each gate's recurrent weights, packed once for all steps.
-class Gates {
- public:
-  Gates(const Recurrent& r, bool transposed)
-      : memory_(r.gates * Packed::size(r.units, r.units)), packed_(r.gates) {
-    parallel_for(r.gates, [&](int64_t gate) {
-      const MatrixView own{r.weights + gate * r.units, r.width()};
-      packed_[gate].emplace(transposed ? own.transposed() : own, r.units, r.units,
-                            memory_.data() + gate * Packed::size(r.units, r.units));
-    });
-  }
-  const Packed& operator[](int gate) const { return *packed_[gate]; }
-
- private:
-  Scratch memory_;
-  std::vector<std::optional<Packed>> packed_;
-};
+PackedBlocks pack_gates(const Recurrent& r, bool transposed) {
+  return {r.units, Cut(r.width(), r.gates, 1), [&](int64_t gate) {
+            const MatrixView own{r.weights + gate * r.units, r.width()};
+            return transposed ? own.transposed() : own;
+          }};
+}
 
 // The samples of one task, with a row for each in every buffer.
 struct Block {
@@ -100,7 +87,7 @@ void for_each_block(const Recurrent& r, Body body) {
   parallel_for(blocks.count, [&](int64_t i) { body(Block(r, blocks.begin(i), blocks.width(i))); });
 }
 
-void forward_step(const Block& b, const Gates& gates, int64_t n, float* trace) {
+void forward_step(const Block& b, const PackedBlocks& gates, int64_t n, float* trace) {
   const Recurrent& r = b.r;
   const RecurrentLoops& loops = active_isa().recurrent;
   const auto each = [&](auto cell) {
@@ -124,7 +111,7 @@ void forward_step(const Block& b, const Gates& gates, int64_t n, float* trace) {
   each(r.is_lstm() ? loops.lstm : loops.gru_output);
 }
 
-void backward_step(const Block& b, const Gates& gates, int64_t n, float* trace, float* dx) {
+void backward_step(const Block& b, const PackedBlocks& gates, int64_t n, float* trace, float* dx) {
   const Recurrent& r = b.r;
   const RecurrentLoops& loops = active_isa().recurrent;
   b.for_each_cell(n, dx, trace, [&](int, const CellStep& step) {
@@ -148,7 +135,7 @@ void backward_step(const Block& b, const Gates& gates, int64_t n, float* trace, 
 }  // namespace
 
 void recurrent_forward(const Recurrent& r, float* y, float* trace) {
-  const Gates gates(r, false);
+  const PackedBlocks gates = pack_gates(r, false);
   for_each_block(r, [&](const Block& b) {
     copy_rows({r.h + b.first * r.units, r.units}, b.rows, r.units, b.h);
     if (r.c) copy_rows({r.c + b.first * r.units, r.units}, b.rows, r.units, b.c);
@@ -173,7 +160,7 @@ void recurrent_forward(const Recurrent& r, float* y, float* trace) {
 
 void recurrent_backward(const Recurrent& r, float* trace, const float* dy, float* dx, float* dh,
                         float* dc) {
-  const Gates gates(r, true);
+  const PackedBlocks gates = pack_gates(r, true);
   for_each_block(r, [&](const Block& b) {
     std::fill_n(b.h, 2 * b.rows * b.narrow, 0.f);
     if (r.states) {

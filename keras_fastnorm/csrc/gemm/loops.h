@@ -1,18 +1,19 @@
-// The matrix product inside every dense convolution, over one block. table.h gives its formula.
+// The matrix product in float32, over one block. table.h gives its formula.
 #pragma once
 
-#include "conv/table.h"
-#include "core/simd.h"
+#include "gemm/fetcher.h"
 
 namespace fastnorm {
 namespace {
 
 constexpr int kPanelColumns = 2 * kLanes;
-// A panel's sums take three quarters of the registers: AVX2 has 16, and AVX-512 has 32.
+// A panel's sums take three quarters of the registers: AVX-512 and NEON have 32, the others 16.
+#if defined(FASTNORM_NEON)
+constexpr int kPanelRows = 12;
+#else
 constexpr int kPanelRows = kLanes == 16 ? 12 : 6;
+#endif
 static_assert(kRowUnit % kPanelRows == 0);
-
-FASTNORM_INLINE int pieces(int size, int length) { return (size + length - 1) / length; }
 
 // Where column j, the first of a vector, of row k lies in panels of `depth` rows.
 FASTNORM_INLINE float* in_panels(float* panels, int depth, int k, unsigned j) {
@@ -51,26 +52,6 @@ void pack(const Matrix& matrix, float* panels, float* column_sums) {
     store(column_sums + j, load(column_sums + j, n) + totals[j / kLanes], n);
   });
 }
-
-// Fetches a region evenly over some steps. In bursts, fetches would stall the arithmetic.
-class Fetcher {
- public:
-  Fetcher(const Region& region, int steps)
-      : region_(region), share_(pieces(region.rows * pieces(region.width, kLine), steps)) {}
-
-  FASTNORM_INLINE void step() {
-    for (int i = share_; i > 0 && region_.rows > 0; --i) {
-      fetch<2>(region_.data, row_ + column_);
-      if ((column_ += kLine) >= region_.width) column_ = 0, row_ += region_.stride, --region_.rows;
-    }
-  }
-
- private:
-  static constexpr int kLine = 16;
-  Region region_;
-  int share_, column_ = 0;
-  int64_t row_ = 0;
-};
 
 constexpr int kStepDepth = 16;  // rows of a panel between two fetches
 
@@ -142,6 +123,8 @@ void multiply_all(const Product p) {
 }
 
 void multiply(const Product& p) { p.transposed ? multiply_all<true>(p) : multiply_all<false>(p); }
+
+constexpr GemmLoops kGemmLoops = {pack, kPanelColumns, multiply};
 
 }  // namespace
 }  // namespace fastnorm

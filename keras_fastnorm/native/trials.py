@@ -1,0 +1,72 @@
+"""Tries a tile of the matrix product at its first use, if we have not run it on real hardware."""
+
+import functools
+import timeit
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from keras_fastnorm.native import library
+from keras_fastnorm.ops.base import Launch, with_prologue
+from keras_fastnorm.ops.conv import NO_EPILOGUE, Conv
+
+_ROWS, _DEPTH, _COLUMNS = 395, 301, 530  # several blocks each, and a tail
+_LEAST_GAIN = 1.2  # of bfloat16 over our float32
+_LEAST_SHARE = 0.9  # of NumPy's speed, whose BLAS stands for the framework's
+
+
+@functools.cache
+def bfloat16_tile() -> str:
+    """The first that is right, and faster than float32. Empty if there is none."""
+    core = library.load()
+    tiles = [] if isinstance(core, str) else core.supported_tiles
+    real = [tile for tile in tiles if not tile.endswith("stand_in")]
+    passing = (t for t in real if is_right(t) and seconds("") > _LEAST_GAIN * seconds(t))
+    return next(passing, "")
+
+
+@functools.cache
+def float32_reason(isa: str) -> str:
+    """Why the framework's own products are to be preferred with this instruction set."""
+    if isa in ("avx2", "avx512"):
+        return ""
+    if isa != "neon":
+        return "our kernels are for AVX2, AVX-512 and NEON"
+    if not is_right(""):
+        return "our product failed its check on this CPU"
+    x, kernel, _ = _operands()
+    theirs = min(timeit.repeat(lambda: x @ kernel, number=1, repeat=4))
+    return "" if theirs > _LEAST_SHARE * seconds("") else "our product is the slower on this CPU"
+
+
+def is_right(tile: str) -> bool:
+    """The weights' gradient reads its left operand transposed, which is other code."""
+    op, (x, kernel, dy) = Conv(layout="matrix", tile=tile), _operands()
+    y, dkernel = np.empty_like(dy), np.empty_like(kernel)
+    run_on_arrays(op.forward(x, kernel, None, *NO_EPILOGUE), [y])
+    run_on_arrays(with_prologue(op, "conv_weight_gradient", (x, dy)), [dkernel])
+    dtype = ml_dtypes.bfloat16 if tile else np.float32
+    x, kernel, dy = (array.astype(dtype).astype(np.float64) for array in (x, kernel, dy))
+    return np.allclose(y, x @ kernel, 0, 1e-3) and np.allclose(dkernel, x.T @ dy, 0, 1e-3)
+
+
+def seconds(tile: str) -> float:
+    x, kernel, y = _operands()
+    launch = Conv(layout="matrix", tile=tile).forward(x, kernel, None, *NO_EPILOGUE)
+    return min(timeit.repeat(lambda: run_on_arrays(launch, [y]), number=1, repeat=4))
+
+
+def run_on_arrays(launch: Launch, outputs: Sequence[np.ndarray]) -> None:
+    """All are contiguous and float32."""
+    inputs, results = (
+        ([x.ctypes.data for x in arrays], [x.shape for x in arrays], [0] * len(arrays))
+        for arrays in (launch.tensors, outputs)
+    )
+    library.require().call(launch.name, inputs, results, launch.attributes, launch.absent)
+
+
+def _operands() -> list[np.ndarray]:
+    shapes = (_ROWS, _DEPTH), (_DEPTH, _COLUMNS), (_ROWS, _COLUMNS)
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
