@@ -64,8 +64,9 @@ lint: $(VENV)/.installed-dev
 	$(bin)/ruff format --check .
 	$(bin)/mypy
 
+# Version 2 needs a newer C library than Debian 12 has.
 build/libxsmm:
-	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge libxsmm=2.0.0
+	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge libxsmm=1.17
 
 # Without its dependencies, OpenVINO comes without its telemetry.
 bench: $(VENV)/.installed-bench $(hub) build/hub build/libxsmm

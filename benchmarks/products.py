@@ -5,6 +5,7 @@ import itertools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import page
@@ -14,7 +15,7 @@ from keras_fastnorm.native import library, trials
 from keras_fastnorm.ops.conv import NO_EPILOGUE, Conv
 from keras_fastnorm.tools.timing import pairing
 
-_LIBXSMM = Path(__file__).resolve().parents[1] / "build" / "libxsmm" / "lib" / "libxsmm.so"
+_LIBXSMM = Path(__file__).resolve().parents[1] / "build" / "libxsmm" / "lib"
 # Rows, depth and columns: the 1x1 convolutions at batch 16, and the dense layers.
 _SHAPES = {
     "ResNet50": [(50176, 64, 256), (50176, 256, 64), (12544, 512, 128), (3136, 256, 1024)],
@@ -26,27 +27,30 @@ _BLOCK = 192, 256, 96
 
 def _libxsmm(x: np.ndarray, kernel: np.ndarray, y: np.ndarray) -> Callable[[], None]:
     """Its kernels take blocks that fit the cache. Their weights are packed once, and not timed."""
-    sgemm, calls = ctypes.CDLL(str(_LIBXSMM)).libxsmm_sgemm, []
+    ctypes.CDLL(str(_LIBXSMM / "libxsmmnoblas.so"), ctypes.RTLD_GLOBAL)
+    dispatch, calls = ctypes.CDLL(str(_LIBXSMM / "libxsmm.so")).libxsmm_smmdispatch, []
+    dispatch.restype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)
     rows, depths, columns = (
         [slice(start, start + step) for start in range(0, size, step)]
         for size, step in zip((*x.shape, y.shape[1]), _BLOCK, strict=True)
     )
     panels = {(k.start, j.start): kernel[k, j].copy() for k in depths for j in columns}
 
-    def pointer(value: float | np.ndarray) -> object:
-        if isinstance(value, np.ndarray):
-            return value.ctypes.data_as(ctypes.c_void_p)
-        return ctypes.byref((ctypes.c_int if isinstance(value, int) else ctypes.c_float)(value))
-
     for i, k, j in itertools.product(rows, depths, columns):  # it goes by columns: y.T = w.T x.T
         a, b, c = panels[k.start, j.start], x[i, k], y[i, j]
-        sizes = c.shape[1], c.shape[0], a.shape[0]
-        given = *sizes, 1.0, a, a.shape[1], b, x.shape[1], float(k.start > 0), c, y.shape[1]
-        calls.append((b"N", b"N", *map(pointer, given)))
+        strides = [ctypes.c_int(array.strides[0] // 4) for array in (a, b, c)]
+        settings: Any = (
+            *strides,
+            ctypes.c_float(1),
+            ctypes.c_float(k.start > 0),
+            *[ctypes.c_int(0)] * 2,
+        )
+        block = dispatch(c.shape[1], c.shape[0], a.shape[0], *map(ctypes.byref, settings))
+        calls.append((block, [array.ctypes.data_as(ctypes.c_void_p) for array in (a, b, c)]))
 
     def multiply() -> None:
-        for arguments in calls:
-            sgemm(*arguments)
+        for block, operands in calls:
+            block(*operands)
 
     return multiply
 
@@ -56,7 +60,7 @@ def _row(rows: int, depth: int, columns: int) -> list[str]:
     x, kernel = (rng.standard_normal(n, np.float32) for n in ((rows, depth), (depth, columns)))
     ours, theirs = np.empty((2, rows, columns), np.float32)
     launch = Conv(layout="matrix").forward(x, kernel, None, *NO_EPILOGUE)
-    given = torch.from_numpy(x), torch.from_numpy(kernel.T.copy()), None, "none", [], ""
+    given: Any = torch.from_numpy(x), torch.from_numpy(kernel.T.copy()), None, "none", [], ""
     steps: dict[str, Callable[[], object]] = {
         "ours": lambda: trials.run_on_arrays(launch, [ours]),
         "oneDNN": lambda: torch.ops.mkldnn._linear_pointwise(*given),

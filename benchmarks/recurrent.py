@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import page
 from language import COLUMNS, beside_pytorch, cells, sides
@@ -10,7 +11,7 @@ from steps import ALL_BACKENDS, ms, race
 from keras_fastnorm.tools.cli.contenders import Contender
 from keras_fastnorm.tools.timing.pairing import ratio
 
-_SMALL = {
+_SMALL: dict[str, tuple[str, Any]] = {
     "An epoch on digits": ("epoch", {"name": "digits", "batch": 128}),
     "An epoch on the table": ("epoch", {"name": "table", "batch": 256}),
     "An epoch on digits, batch 1, 8 filters": ("epoch", {"name": "digits", "batch": 1, "units": 8}),

@@ -23,6 +23,7 @@ from keras_fastnorm.tools.timing import pairing
 COUNT = 200
 _MOST_PRODUCTS, _MOST_ELEMENTS = 3e8, 3e6
 _NOISE = 0.9  # two runs of one step differ by this much
+_SHORT = 1e-3  # seconds; below this, most of a call is Python's and the framework's
 
 
 class Case(NamedTuple):
@@ -133,11 +134,13 @@ def sweep(backends: Iterable[str] = ALL_BACKENDS, count: int = COUNT) -> str:
         for case, *found in zip(cases(), *runs, strict=False):
             if found[0]:
                 stock, ours = (min(map(statistics.median, own)) for own in zip(*found, strict=True))
-                gains.append((stock / ours, f"{case}, {1e3 * stock:.2f} ms"))
+                gains.append((stock / ours, stock, str(case)))
         gains.sort()
         print(*gains[:25], sep="\n", file=sys.stderr)
-        slower, median = sum(gain < _NOISE for gain, _ in gains), gains[len(gains) // 2][0]
-        worst = f"{gains[0][0]:.2f}x: {gains[0][1]}"
-        rows.append([ALL_BACKENDS[backend], len(gains), f"{median:.2f}x", slower, worst])
-    header = ["backend", "on our kernels", "their median speed-up", f"below {_NOISE}x"]
-    return page.table([*header, "the lowest, and stock's time"], rows)
+        rows.append([ALL_BACKENDS[backend], len(gains), f"{gains[len(gains) // 2][0]:.2f}x"])
+        for is_short in (False, True):
+            own = [gain for gain, stock, _ in gains if (stock < _SHORT) == is_short]
+            slower = sum(gain < _NOISE for gain in own)
+            rows[-1].append(f"{slower} of {len(own)}; the lowest {min(own):.2f}x")
+    header = ["backend", "on our kernels", "their median speed-up"]
+    return page.table([*header, f"below {_NOISE}x, of 1 ms or more", "of less than 1 ms"], rows)

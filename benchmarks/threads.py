@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import heapq
-import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -26,38 +25,36 @@ def _busiest(seconds: list[float], threads: int) -> float:
     return max(loads)
 
 
-def largest_shares(step: Callable[[], object], threads: int) -> dict[str, tuple[float, float]]:
-    """For each kernel: the busiest thread's time, with all that is not in a task; and the total."""
-    core, call = library.require(), library.Library.call
-    busiest, total = collections.Counter[str](), collections.Counter[str]()
-    jobs: list[list[float]] = []
+def largest_shares(step: Callable[[], object], threads: int) -> dict[str, float]:
+    """For each kernel, the share of its tasks' time that the busiest threads would have."""
+    core, call, running = library.require(), library.Library.call, [""]
+    busiest, total = (collections.defaultdict[str, float](float) for _ in range(2))
 
-    def timed(self: library.Library, name: str, *arguments: Any) -> None:
-        jobs.clear()
-        start = time.perf_counter()
+    def named(self: library.Library, name: str, *arguments: Any) -> None:
+        running[0] = name
         call(self, name, *arguments)
-        elapsed: Any = time.perf_counter() - start
-        total[name] += elapsed
-        busiest[name] += elapsed - sum(sum(job) - _busiest(job, threads) for job in jobs)
 
-    watcher = _WATCHER(lambda seconds, count: jobs.append(seconds[:count]))
+    @_WATCHER
+    def watcher(seconds: Any, count: int) -> None:
+        for name in ("all", *running):
+            total[name] += sum(seconds[:count])
+            busiest[name] += _busiest(seconds[:count], threads)
+
     step()
     before = core.threads
     core.set_threads(threads)
     core.c.fastnorm_watch_tasks(watcher)
     try:
-        step()
-        with mock.patch.object(library.Library, "call", timed):
+        with mock.patch.object(library.Library, "call", named):
             step()
     finally:
         core.c.fastnorm_watch_tasks(None)
         core.set_threads(before)
-    found = {name: (busiest[name], seconds) for name, seconds in total.most_common()}
-    return {"all": (busiest.total(), total.total()), **found}
+    return {name: busiest[name] / total[name] for name in sorted(total, key=lambda n: -total[n])}
 
 
 def shares() -> str:
-    steps = {
+    steps: dict[str, Any] = {
         "ResNet50, batch 16": workloads.make_step(True, model="ResNet50", batch_size=16),
         "ResNet50, batch 1": workloads.make_step(True, model="ResNet50", batch_size=1),
         "encoder": transformer_models.step("encoder", True),
@@ -68,5 +65,5 @@ def shares() -> str:
         rows.append([kernel if kernel == "all" else f"`{kernel}`"])
         for name in steps:
             own = [found[name, n][kernel] for n in _THREADS if kernel in found[name, n]]
-            rows[-1].append(" / ".join(f"{busiest / total:.0%}" for busiest, total in own))
+            rows[-1].append(" / ".join(f"{share:.1%}" for share in own))
     return page.table(["kernel", *steps], rows)

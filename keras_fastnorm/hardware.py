@@ -61,5 +61,4 @@ def best_precision(model: keras.Model | None = None) -> str:
         return "mixed_float16" if oldest >= (7, 0) else "float32"
     fast = BACKEND.devices.uses_cpu_bfloat16() and cpu_flags() & {"avx512_bf16", "amx_bf16"}
     # Our own tiles serve a model's graphs, but not a global policy.
-    fast = fast or (model is not None and trials.bfloat16_tile())
-    return "mixed_bfloat16" if fast else "float32"
+    return "mixed_bfloat16" if fast or (model is not None and trials.bfloat16_tile()) else "float32"

@@ -40,7 +40,7 @@ def build(model: keras.Model, y: Any, y_pred: Any) -> None:
 
 def sparse_options(model: keras.Model) -> tuple[bool, Any] | None:
     """`from_logits` and `ignore_class`, if the one loss is Keras' plain sparse cross-entropy."""
-    entries = model._compile_loss._flat_losses if model._compile_loss else ()
+    entries = model._compile_loss._flat_losses if model._compile_loss else []
     loss = entries[0].loss if len(entries) == 1 else None
     kinds = keras.losses.SparseCategoricalCrossentropy, losses.LossFunctionWrapper
     if loss is None or type(loss) not in kinds or "call" in vars(loss) or loss.dtype != "float32":

@@ -158,7 +158,7 @@ class Capture(Recorder):
             return "is given a mask"
         training = keras_api.training_for(layer, kwargs, self._call_context)
         found = self._record_layer(guard, args[0], kwargs, training, False)
-        if mask is not None and type(found) is not str:
+        if mask is not None and not isinstance(found, str):
             found[0].mask = mask  # as Keras passes on one that was given by name
         return found
 

@@ -36,7 +36,7 @@ def choices_under(layer: keras.Layer, context: Context) -> dict[int, Choice]:
                 found = _call(capture, layer, inputs)
     if isinstance(found, str):
         return {id(layer): Choice(Route("stock", found))}
-    by_id = {}
+    by_id: dict[int, Choice] = {}
     for run in capture.runs:
         by_call = choices.of_run(run)
         by_id |= dict(zip(map(id, run.callees), by_call, strict=True))

@@ -54,8 +54,9 @@ def recurrent_loop(
         if layer.stateful and BACKEND.changes_in_place:  # as `call` will, before the backward pass
             states = [keras.ops.copy(state) for state in states]
         seen = None if masks[0] is None else keras.ops.cast(masks[0], "bool")
+        h, c, *_ = *states, None
         factors = recurrent_api.dropout_factors(layer.cell, training)
-        given = recurrent.Operands(sequences, *[*states, None][:2], seen, *factors)
+        given = recurrent.Operands(sequences, h, c, seen, *factors)
         with autocast.scope(None):  # rounding would build up from step to step
             capture = Capture(layer)
             found = capture.run(recurrent.record, capture, layer, given, training)

@@ -65,7 +65,7 @@ Types = tuple[tuple[Shape, str], ...]  # each operand's shape and dtype
 class Template(NamedTuple):
     """A call's nodes, as plain data. The id after the operands' is that of Keras' own code."""
 
-    nodes: tuple[tuple[type, tuple[Any, ...], tuple[Any, ...], tuple[Value, ...]], ...]
+    nodes: tuple[tuple[Any, tuple[Any, ...], tuple[Any, ...], tuple[Value, ...]], ...]
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
     weights: tuple[int, ...]

@@ -29,7 +29,7 @@ class Head(Op):
     guesses: tuple[bool, ...] = (False,) * 3  # which of the three gradients it works out
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
-        shapes = shape, *[x if x is None else tuple(x.shape) for x in others[:2]]
+        shapes: Any = shape, *[x if x is None else tuple(x.shape) for x in others[:2]]
         guessed = [Output(x) for x, guess in zip(shapes, self.guesses, strict=True) if guess]
         return Output((*shape[:-1], 2)), Output(shape[:-1]), *guessed
 

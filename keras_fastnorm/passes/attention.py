@@ -148,7 +148,7 @@ def _scaling(editor: Editor, node: Node) -> tuple[Value, float | None, list[Node
 
 
 def _with_labels(match: _Match, first: Node, *last: Labelled) -> _Match | str:
-    q, k, scores = products.equation(first) or ()
+    q, k, scores = products.equation(first) or []
     (weights, v, y), labels = last, scores.labels
     if len(labels) < 3:
         return ""
@@ -163,10 +163,11 @@ def _with_labels(match: _Match, first: Node, *last: Labelled) -> _Match | str:
 
 
 def _unsupported(editor: Editor, target: Target, match: _Match) -> str:
-    (q, k, v, y), (batch, *heads, query, key) = match.operands, match.scores
+    (q, k, v, y), (batch, *heads, query, key) = match.operands, list(match.scores)
     if not all(editor.is_used_once(node.outputs[0]) for node in match.nodes):
         return "its attention scores are used elsewhere"
-    sizes, shared = ([x.size(label) for label in heads] for x in (q, k))
+    sizes: list[Any] = [q.size(label) for label in heads]
+    shared: list[Any] = [k.size(label) for label in heads]
     fits = (
         set(q.labels) == set(y.labels) == {batch, *heads, query, "_"}
         and all(set(x.labels) - set(heads) == {batch, key, "_"} for x in (k, v))
@@ -193,7 +194,7 @@ def _shares_heads_in_runs(sizes: list[Any], shared: list[Any]) -> bool:
 
 
 def _fuse(editor: Editor, last: Node, match: _Match) -> None:
-    (q, k, v, y), (batch, *heads, query, key) = match.operands, match.scores
+    (q, k, v, y), (batch, *heads, query, key) = match.operands, list(match.scores)
     rank = len(match.scores)
     factors, is_causal = masks.factors(editor, last, match.mask, rank, match.inverts_mask)
     bias = match.bias and masks.aligned(editor, last, match.bias, rank)

@@ -67,7 +67,8 @@ def _product(editor: Editor, logits: Value) -> _Product | None:
     node = editor.maker(logits)
     if node and isinstance(node.op, Conv):
         is_plain = node.op == Conv(layout="matrix") and node.op.is_bare(node.inputs)
-        return (*node.inputs[:3], False, [node]) if is_plain else None
+        x, kernel, bias = node.inputs[:3]
+        return (x, kernel, bias, False, [node]) if is_plain else None
     if node and is_call(node, "Add"):
         product, bias = arguments_of(node)
         found = _product(editor, product) if isinstance(product, Value) else None

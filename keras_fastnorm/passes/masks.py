@@ -58,7 +58,8 @@ def factors(
         return [], False
     if inverts or mask.dtype != "bool":
         mask = editor.append(host, AsMask(inverts=inverts), mask)
-    found, waiting, is_causal = [], [(mask, _axes(mask, rank))], False
+    found: list[Value] = []
+    waiting, is_causal = [(mask, _axes(mask, rank))], False
     while waiting:
         x, axes = waiting.pop()
         node = editor.only_maker(x)

@@ -75,7 +75,7 @@ def _takes_gamma(editor: Editor, node: Node, y: Value, gamma: Any) -> bool:
 
 def _normalizing(editor: Editor, node: Node) -> tuple[Value, float, list[Node]] | None:
     """x, epsilon, and the nodes before this one."""
-    forms = [
+    forms: list[Any] = [
         (*pair, path)
         for pair in _both_ways(node, "Multiply")
         for path in (["Rsqrt"], ["Reciprocal", "Sqrt"])

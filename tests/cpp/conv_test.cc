@@ -111,7 +111,7 @@ Floats check(const Conv& conv, int kind = 0, bool biased = true) {
 void check_on_any_thread_count(const Conv& conv, int kind) {
   set_thread_count(1);
   const Floats alone = check(conv, kind);
-  set_thread_count(5);
+  set_thread_count(kind % 2 ? 5 : 40);
   CHECK(same_bits(alone, check(conv, kind)));
 }
 

@@ -5,11 +5,18 @@
 
 #include "conv/conv.h"
 #include "conv/table.h"
+#include "core/thread_pool.h"
 
 namespace fastnorm {
 
 // A multiple of every instruction set's panel width.
 constexpr int kColumnUnit = 2 * kMaxLanes;
+
+// At least `pieces`, and more if there would be a thread with no task. Each piece makes `tasks`. No
+// sum may depend on such a cut.
+inline Cut for_all_threads(int64_t size, int64_t pieces, int64_t unit, int64_t tasks) {
+  return {size, std::max(pieces, ceil_div(thread_count(), tasks)), unit};
+}
 
 // Weights seen as [planes, rows, columns, channels, filters], for each group. Other strides flip,
 // thin and transpose them, which turns an input gradient into convolutions.

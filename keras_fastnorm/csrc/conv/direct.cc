@@ -50,10 +50,11 @@ class Forward {
         check_(check),
         depths_(Cut::at_most(conv.patch(), kBlockDepth, 1)),
         few_(has_few_pixels(conv)),
-        columns_(few_ ? cut_filters(conv.filters)
-                      : Cut::at_most(conv.filters, kBlockColumns, kColumnUnit)),
         pixels_(few_ ? Cut(conv.pixels(), 1, 1)
                      : cut_pixels(conv.pixels(), y.sink.takes_moments() ? 16 : tasks())),
+        columns_(few_ ? cut_filters(conv.filters)
+                      : for_all_threads(conv.filters, ceil_div(conv.filters, kBlockColumns),
+                                        kColumnUnit, pixels_.count)),
         runs_(pixels_.count, 128, 1),
         bands_(columns_.count, std::min(columns_.count, ceil_div(tasks(), pixels_.count)), 1),
         width_(round_up(conv.filters, kColumnUnit)),
@@ -194,7 +195,7 @@ class Forward {
   FiniteCheck& check_;
   const Cut depths_;
   const bool few_;
-  const Cut columns_, pixels_, runs_, bands_;
+  const Cut pixels_, columns_, runs_, bands_;
   const int64_t width_;
   const bool in_place_;  // whether all pixels of y are one stride apart
   const Scratch panels_;
@@ -213,26 +214,28 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
 // A task takes one tile of dweights and one part of the pixels.
 bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
-  const Cut rows = Cut::at_most(conv.patch(), kBlockRows, kRowUnit);
-  const int64_t bands = ceil_div(conv.filters, kBlockColumns), others = rows.count * conv.groups;
-  const Cut parts = parts_of(conv.pixels(), 768, bands * others);
-  // No sum depends on this cut, so it may follow the number of threads.
-  const int64_t wanted = ceil_div(thread_count(), others * parts.count);
-  const Cut columns(conv.filters, std::max(bands, wanted), kColumnUnit);
-  const int64_t tiles = others * columns.count, filters = conv.all_filters();
+  constexpr int64_t kSummedPixels = 128;  // with more, a tile and its operands outgrow the cache
+  const int64_t tall = ceil_div(conv.patch(), kBlockRows), filters = conv.all_filters();
+  const int64_t wide = ceil_div(conv.filters, kBlockColumns);
+  const Cut parts = parts_of(conv.pixels(), 768, tall * wide * conv.groups);
+  const Cut columns =
+      for_all_threads(conv.filters, wide, kColumnUnit, tall * conv.groups * parts.count);
+  const Cut rows =
+      for_all_threads(conv.patch(), tall, kRowUnit, columns.count * conv.groups * parts.count);
+  const int64_t tiles = rows.count * columns.count * conv.groups;
   const PartialSums sums(conv.patch(), conv.all_filters(), parts.count, dweights, dbias);
   // Rows that lie far apart, or a multiple of 512 bytes, would crowd a few of the cache's sets.
   const bool in_place =
       is_pointwise(conv) && x.is_plain() && x.channels() <= kBlockRows && x.channels() % 128 != 0;
-  FiniteCheck check(conv.pixels() > kBlockPixels || !is_pointwise(conv));
+  FiniteCheck check(conv.pixels() > kSummedPixels || !is_pointwise(conv));
   parallel_for(tiles * parts.count, [&](int64_t task) {
     const Cursor tile(conv.groups, columns.count, rows.count, task);
     const int64_t part = tile.image, group = tile.plane, column = tile.row, row = tile.column;
     const int64_t left = group * conv.filters + columns.begin(column);
     const int64_t top = group * conv.channels + rows.begin(row);
     const Patches source(conv, x, static_cast<int>(group), rows.begin(row), rows.end(row));
-    float* const patches = task_scratch(kBlockPixels * (source.stride() + columns.length));
-    float* const panels = patches + kBlockPixels * source.stride();
+    float* const patches = task_scratch(kSummedPixels * (source.stride() + columns.length));
+    float* const panels = patches + kSummedPixels * source.stride();
     float* const bias = row == 0 ? sums.bias(part) + left : nullptr;
     if (bias) std::fill_n(bias, columns.width(column), 0.f);
 
@@ -243,7 +246,7 @@ bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* 
     product.out = sums.weights(part) + rows.begin(row) * filters + left;
     product.out_stride = product.start_stride = filters;
     product.rows = rows.width(row), product.columns = columns.width(column);
-    const Cut blocks = Cut::at_most(parts.end(part) - parts.begin(part), kBlockPixels, 1);
+    const Cut blocks = Cut::at_most(parts.end(part) - parts.begin(part), kSummedPixels, 1);
     for (int64_t i = 0; i < blocks.count; ++i) {
       const int64_t pixel = parts.begin(part) + blocks.begin(i);
       const int count = product.depth = blocks.width(i);

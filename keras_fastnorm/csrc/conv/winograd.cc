@@ -182,8 +182,8 @@ bool pays(const Conv& conv) {
          std::min(conv.channels, conv.filters) >= 16 && 5 * ours <= 4 * direct;
 }
 
-// A task takes blocks of tiles. That cut may follow the number of threads, unless moments are
-// taken.
+// A task takes blocks of tiles, and a band of filters. The first cut may follow the number of
+// threads, unless moments are taken.
 bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
   const int64_t channels = conv.channels, total = Tiles::count(conv);
@@ -196,7 +196,9 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
   const int64_t threads = y.sink.takes_moments() ? 4 : thread_count();
   const int64_t share = std::max<int64_t>(ceil_div(total, threads), kRowUnit);
   const Cut blocks = Cut::at_most(total, std::min(most, share), kRowUnit);
-  const Cut columns = Cut::at_most(conv.filters, kBlockWidth, kColumnUnit);
+  const Cut columns =
+      for_all_threads(conv.filters, ceil_div(conv.filters, kBlockWidth), kColumnUnit, blocks.count);
+  const Cut bands = for_all_threads(columns.count, 1, 1, blocks.count);
   const int64_t in_row = spread(channels), out_row = spread(columns.length);
   const int64_t in_plane = spread(blocks.length * in_row),
                 out_plane = spread(blocks.length * out_row);
@@ -205,7 +207,8 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
   const Cut tasks(blocks.count, std::min<int64_t>(blocks.count, 32 * threads), 1);
   FiniteCheck check(true);
   y.sink.open(tasks.count);
-  parallel_for(tasks.count, [&](int64_t task) {
+  parallel_for(tasks.count * bands.count, [&](int64_t index) {
+    const int64_t task = index % tasks.count, band = index / tasks.count;
     float* const inputs = task_scratch(kPlanes * (in_plane + out_plane) +
                                        Tiles::strip_size(blocks.length, channels) + out_row);
     float* const outputs = inputs + kPlanes * in_plane;
@@ -216,7 +219,7 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
       product.rows = blocks.width(block), product.depth = conv.channels;
       tiles.read_inputs(x, blocks.begin(block), product.rows, 0, conv.channels, {inputs, in_plane},
                         in_row, spare);
-      for (int64_t column = 0; column < columns.count; ++column) {
+      for (int64_t column = bands.begin(band); column < bands.end(band); ++column) {
         product.columns = columns.width(column);
         for (int i = 0; i < kPlanes; ++i) {
           product.a = inputs + i * in_plane;
@@ -236,10 +239,12 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
 bool weight_gradient(const Conv& conv, const Source& x, const float* dy, float* dweights,
                      float* dbias) {
   constexpr int64_t kBlockTiles = 64;
-  const Cut rows = Cut::at_most(conv.channels, kBlockWidth, kMaxLanes);
-  const Cut columns = Cut::at_most(conv.filters, kBlockWidth, kColumnUnit);
-  const int64_t pieces = rows.count * columns.count, filters = conv.filters;
-  const Cut parts = parts_of(Tiles::count(conv), 3 * kBlockTiles, pieces);
+  const int64_t filters = conv.filters;
+  const int64_t tall = ceil_div(conv.channels, kBlockWidth), wide = ceil_div(filters, kBlockWidth);
+  const Cut parts = parts_of(Tiles::count(conv), 3 * kBlockTiles, tall * wide);
+  const Cut rows = for_all_threads(conv.channels, tall, kMaxLanes, wide * parts.count);
+  const Cut columns = for_all_threads(filters, wide, kColumnUnit, rows.count * parts.count);
+  const int64_t pieces = rows.count * columns.count;
   const PartialSums sums(conv.patch(), conv.all_filters(), parts.count, dweights, dbias);
   const int64_t in_row = spread(rows.length), in_plane = spread(kBlockTiles * in_row);
   const int64_t dy_plane = spread(kBlockTiles * columns.length);

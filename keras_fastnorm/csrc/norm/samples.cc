@@ -68,7 +68,7 @@ class Sample {
 // By the shape alone.
 Cut parts_of(const SampleNorm& norm) {
   const int64_t size = norm.rows * norm.own.width;
-  return Cut(norm.samples, std::clamp<int64_t>(size >> 15, 1, 128), 1);
+  return Cut(norm.samples, std::clamp<int64_t>(size >> 13, 1, 128), 1);
 }
 
 }  // namespace
