@@ -22,7 +22,7 @@ MODELS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
 _PEERS = {"ONNX Runtime": "onnxruntime_step", "OpenVINO": "openvino_step"}
 
 
-def _model(name: str) -> keras.Model:
+def model_of(name: str) -> keras.Model:
     """With statistics that keep its values in range, and logits as its outputs."""
     keras.utils.set_random_seed(0)
     model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
@@ -33,12 +33,12 @@ def _model(name: str) -> keras.Model:
     return model
 
 
-def _images(count: int) -> np.ndarray:
+def images(count: int) -> np.ndarray:
     return np.random.default_rng(0).random((count, 224, 224, 3), np.float32)
 
 
 def keras_step(name: str, batch_size: int, fused: bool) -> Callable[[], float]:
-    model, x = _model(name), _images(batch_size)
+    model, x = model_of(name), images(batch_size)
     if fused:
         convert(model)
     return lambda: float(np.abs(model.predict_on_batch(x)).mean())
@@ -50,26 +50,26 @@ def onnxruntime_step(path: str, batch_size: int) -> Callable[[], float]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cgroups.cores()
     session = onnxruntime.InferenceSession(path, options)
-    feed = {session.get_inputs()[0].name: _images(batch_size)}
+    feed = {session.get_inputs()[0].name: images(batch_size)}
     return lambda: float(np.abs(session.run(None, feed)[0]).mean())
 
 
 def openvino_step(path: str, batch_size: int) -> Callable[[], float]:
     import openvino
 
-    core, x = openvino.Core(), _images(batch_size)
+    core, x = openvino.Core(), images(batch_size)
     model = core.read_model(path)
     model.reshape(x.shape)
     compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     return lambda: float(np.abs(compiled(x)[0]).mean())
 
 
-def _export(model: keras.Model, path: str) -> None:
+def export(model: keras.Model, path: str, x: np.ndarray) -> None:
     # The exporter would take a `Normalization` layer's constants for further inputs.
     for layer in model.layers:
         if isinstance(layer, keras.layers.Normalization):
             vars(layer).update(mean=np.array(layer.mean), variance=np.array(layer.variance))
-    model(_images(1))
+    model(x)
     model.export(path, format="onnx", verbose=False)
 
 
@@ -103,8 +103,8 @@ def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)
     rows = []
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            model, path = _model(name), str(Path(folder, "model.onnx"))
-            _export(model, path)
+            model, path = model_of(name), str(Path(folder, "model.onnx"))
+            export(model, path, images(1))
             rows += [_prediction_row(name, path, size) for size in sizes]
     header = ["model", "batch", "stock, ms", "fused, ms, on / off", "speed-up"]
     header += [*(f"{p}, ms" for p in _PEERS), "our speed over the faster peer's, on", "off"]
@@ -115,8 +115,8 @@ def head_step(name: str, fused: bool) -> Callable[[], float]:
     keras.utils.set_random_seed(0)
     backbone = getattr(keras.applications, name)(weights=None, include_top=False, pooling="avg")
     backbone.trainable = False
-    images = keras.Input((224, 224, 3))
-    model = keras.Model(images, keras.layers.Dense(10, "softmax")(backbone(images, training=False)))
+    inputs = keras.Input((224, 224, 3))
+    model = keras.Model(inputs, keras.layers.Dense(10, "softmax")(backbone(inputs, training=False)))
     return workloads.Step(model, workloads.Workload(name, 16), fused)
 
 

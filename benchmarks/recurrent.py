@@ -43,6 +43,6 @@ def lengths() -> str:
 def small(backends: Iterable[str] = ALL_BACKENDS) -> str:
     rows = []
     for backend, (title, (work, sizes)) in itertools.product(backends, _SMALL.items()):
-        found = race(sides(f"small_models:{work}", backend, **sizes), 9)
+        found = race(sides(f"small_models:{work}", backend, **sizes), 7)
         rows.append([title, ALL_BACKENDS[backend], *cells(found)[:3]])
     return page.table(["work", "backend", *COLUMNS[:3]], rows)

@@ -24,6 +24,8 @@ SECTIONS = {
     "modes": "steps:modes",
     "bfloat16": "steps:bfloat16",
     "prediction": "inference:prediction",
+    "serving": "serving:speed",
+    "latency": "serving:latency",
     "head": "inference:head",
     "backends": "steps:backends",
     "transformers": "language:steps",

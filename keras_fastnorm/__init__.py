@@ -5,6 +5,7 @@ from keras_fastnorm.graph.report import report
 from keras_fastnorm.layers import FusedBatchNormalization
 from keras_fastnorm.optimizers import FusedOptimizer
 from keras_fastnorm.patching.convert import convert, revert
+from keras_fastnorm.predictor import Predictor
 from keras_fastnorm.runtime import setup
 from keras_fastnorm.tools.batch_size.find import find_batch_size
 from keras_fastnorm.tools.fold import fold
@@ -16,6 +17,7 @@ __all__ = [
     "FastNormCallback",
     "FusedBatchNormalization",
     "FusedOptimizer",
+    "Predictor",
     "benchmark",
     "convert",
     "find_batch_size",

@@ -17,6 +17,18 @@ from keras_fastnorm.compat import graph_api, keras_api
 
 # With the flags of a bare layer, these are the attributes of `Layer` that a subclass may have set.
 _SETTINGS = {"_auto_config", "_call_context_args", "_call_has_context_arg"}
+# How the records of TensorFlow's own tracking start. A user's `_self_attention` is none of them.
+_TENSORFLOWS = tuple(
+    f"_self_{name}"
+    for name in (
+        "setattr_tracking",
+        "tracked_",
+        "unconditional_",
+        "name_based_",
+        "saveable_",
+        "update_uid",
+    )
+)
 
 
 def mark_as_called(model: keras.Model) -> None:
@@ -107,7 +119,7 @@ def _attributes(old: keras.Layer, blank: keras.Layer) -> dict[str, Any]:
         if callable(getattr(type(old), name, None)) and hasattr(value, "__wrapped__"):
             return False
         is_ours = str(getattr(value, "__module__", "")).startswith("keras_fastnorm.")
-        return not (is_ours or name.startswith("_self_") or isinstance(value, keras.Optimizer))
+        return not (is_ours or name.startswith(_TENSORFLOWS) or isinstance(value, keras.Optimizer))
 
     return {name: value for name, value in found.items() if is_wanted(name, value)}
 

@@ -172,7 +172,8 @@ def needs_only_its_call(layer: Any, arguments: Any, tensor: Any, types: list[Any
         return False
     if not getattr(layer.compute_mask, "_is_default", False) and layer.supports_masking:
         return False
-    if kwargs.get("mask") is not None:
+    mask = kwargs.get("mask")
+    if any([x is not None for x in (keras.tree.flatten(mask) if graph else [mask])]):
         return False
     if graph is not None:
         is_plain = len(args) == 1 and kwargs.keys() <= {"training", "mask"}
@@ -187,6 +188,8 @@ def needs_only_its_call(layer: Any, arguments: Any, tensor: Any, types: list[Any
 def _fit(graph: keras.Function, given: Any, types: list[Any]) -> bool:
     expected = graph._inputs_struct
     is_flat = type(given) is list and isinstance(expected, list) and len(given) == len(expected)
+    if type(given) is dict and isinstance(expected, dict):  # in the order of the graph's inputs
+        is_flat = [id(expected.get(name)) for name in given] == list(map(id, graph.inputs))
     alone = not isinstance(given, list | tuple | dict) and not isinstance(expected, dict)
     if not (is_flat or alone) or len(types) != len(graph.inputs):
         return False
@@ -209,6 +212,11 @@ def has_one_output(graph: keras.Function) -> bool:
 
 def input_structure(graph: keras.Function) -> Any:
     return graph._inputs_struct
+
+
+def standardizer(graph: keras.Function) -> Any:
+    """Gives a model's inputs as a flat list, in the graph's order, dtypes and ranks."""
+    return graph._standardize_inputs
 
 
 def copy_inputs(graph: keras.Function) -> Any:

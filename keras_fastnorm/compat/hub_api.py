@@ -16,3 +16,9 @@ def is_input_check(function: Any) -> bool:
 def _is(function: Any, module: str, name: str) -> bool:
     own = getattr(function, "__globals__", {}).get("__name__")
     return own == f"keras_hub.src.utils.{module}" and function.__name__ == name
+
+
+def takes_batches_as_they_are(model: Any) -> bool:
+    """Whether it is a task whose `predict_on_batch` has no preprocessor to apply."""
+    is_hubs = type(model).predict_on_batch.__module__ == "keras_hub.src.utils.pipeline_model"
+    return is_hubs and model.preprocessor is None

@@ -199,6 +199,12 @@ enum {
   FASTNORM_MATRIX      /* [channels, filters], for x of any rank; it has no axes */
 };
 
+/* What the kernels have packed of one tensor of weights, which must then never change or move.
+ * Any number of calls may share it, also at once. Null if there is no memory. */
+typedef struct fastnorm_panels fastnorm_panels;
+fastnorm_panels* fastnorm_new_panels(void);
+void fastnorm_delete_panels(fastnorm_panels* panels);
+
 /* No axis may have both a stride and a dilation. */
 typedef struct {
   fastnorm_axis axes[3];
@@ -206,6 +212,7 @@ typedef struct {
   /* One from fastnorm_supported_tile, with which its products may round their operands to bfloat16.
    * Null or empty for float32. */
   const char* tile;
+  fastnorm_panels* panels; /* or null, to pack the weights in each call */
 } fastnorm_conv;
 
 /* y = elementwise(convolution + bias), and the moments of that. Each pointer may be null: the last
@@ -402,6 +409,19 @@ typedef struct {
 } fastnorm_launch;
 
 int fastnorm_launch_kernel(const fastnorm_launch* launch, fastnorm_error* error);
+
+/* A launch that any number of callers can make at once, each with buffers of its own. */
+typedef struct {
+  fastnorm_launch launch;
+  /* For each input and then each output: the buffer that its `data` is an offset in bytes into, or
+   * -1 if that is an address. */
+  const int32_t* buffers;
+  fastnorm_panels* panels; /* for a convolution's weights, or null */
+} fastnorm_planned_launch;
+
+/* One after another, until one fails. */
+int fastnorm_launch_all(const fastnorm_planned_launch* launches, int64_t count,
+                        void* const* buffers, fastnorm_error* error);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

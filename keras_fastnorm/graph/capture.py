@@ -174,6 +174,8 @@ class Capture(Recorder):
         if not can_follow or not layer.built or guards.watcher(layer):
             return ""
         given: list[Any] = []
+        if graph is not None and len(args) == 1 and type(args[0]) is dict:
+            args = ({name: args[0][name] for name in sorted(args[0], key=str)},)
         arguments = functions.with_slots((args, kwargs), given)
         operands = self.operands(given)
         types = [(known(x.type[0]), x.type[1]) for x in operands or ()]

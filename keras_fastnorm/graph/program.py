@@ -69,9 +69,9 @@ def run(program: Program, values: list[Any], callees: Sequence[Any]) -> None:
         tensors = [values[key] for key in inputs]
         if names_ops and node.call >= 0:
             with keras_api.name_scope(callees[node.call]):
-                results = _run_node(node, forward, tensors)
+                results = run_node(node, forward, tensors)
         else:
-            results = _run_node(node, forward, tensors)
+            results = run_node(node, forward, tensors)
         for key, y in zip(outputs, results, strict=False):
             values[key] = y
         for key in expired:
@@ -79,7 +79,7 @@ def run(program: Program, values: list[Any], callees: Sequence[Any]) -> None:
         tensors, results, y = [], (), None  # or they would outlive their last use
 
 
-def _run_node(node: Node, forward: Any, tensors: list[Any]) -> Sequence[Any]:
+def run_node(node: Node, forward: Any, tensors: list[Any]) -> Sequence[Any]:
     op = node.op
     if forward is not None:
         try:

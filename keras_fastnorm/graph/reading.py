@@ -161,6 +161,8 @@ def _as_function(layer: keras.Layer, training: Any, count: int) -> dict[str, Any
     if cls is layers.Softmax:
         axis = layer.axis if isinstance(layer.axis, int | None) else tuple(layer.axis)
         return activate.softmax_call(axis, operands[1] if count > 1 else None)
+    if cls is layers.Reshape or (cls is layers.Flatten and layer.data_format == "channels_last"):
+        return {"function": "View"}
     if cls is layers.Activation and layer.activation is keras.activations.softmax:
         return activate.softmax_call()
     if cls is layers.Dropout and tensors.is_number(layer.rate):

@@ -173,6 +173,10 @@ class Recorder:
             self.before_variable(value)
         return value
 
+    def shown(self, value: Any) -> Any:
+        """The same, for code that may do anything with the tensors."""
+        return self.real(value)
+
     def _real_items(self, items: Any, seen: set[int]) -> Any:
         if id(items) in seen:  # a list that holds itself
             return items
@@ -209,7 +213,7 @@ class Recorder:
         found = compiler.compile_calls(key) if self.dry else compiler.program_for(self.owner, key)
         self._note(Run(found, callees, ended_by, callers))
         if not self.dry:
-            program.run(found, values, callees)
+            self._run_program(found, values, callees)
         if self.autocast is not None and found.has_casts:
             self.autocast.has_cast = True
         for y in live:
@@ -220,6 +224,9 @@ class Recorder:
         for y in live:
             if y.mask is not None and not self.dry:
                 keras_api.set_mask(y.tensor, y.mask.tensor if y.mask.__class__ is Lazy else y.mask)
+
+    def _run_program(self, found: Program, values: list[Any], callees: Sequence[Any]) -> None:
+        program.run(found, values, callees)
 
     def _before_running(self) -> None:
         pass

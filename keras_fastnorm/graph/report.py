@@ -15,12 +15,15 @@ from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.ops.windows import SMALL_MAP
 from keras_fastnorm.patching import half_precision, held_optimizers, traces, undo_log
 from keras_fastnorm.patching.convert import check_model, unseen_reason
+from keras_fastnorm.predictor import Predictor
 
 _MOST_LINES = 3  # at which a `call` is cut, in one note
 
 
-def report(model: keras.Layer) -> Report:
+def report(model: "keras.Layer | Predictor") -> Report:
     """Tells how each layer ran in its last call, or will train if it has not been called.
+
+    It also takes a `Predictor`, and then describes its last call.
 
     Returns:
         A list with a row for each norm, and for each convolution of a small map. A row has `layer`
@@ -33,9 +36,12 @@ def report(model: keras.Layer) -> Report:
     Example:
         >>> print(report(convert(model)))
     """
+    notes = []
+    if isinstance(model, Predictor):
+        model, notes = model._model, [f"Predictor: {model._note()}"]
     check_model(model)
     findings = findings_of(model)
-    notes = [*_capture_notes(model), *traces.notes(model), *_precision_notes(model, findings)]
+    notes += [*_capture_notes(model), *traces.notes(model), *_precision_notes(model, findings)]
     notes += _loss_notes(model)
     compiled = keras_api.steps_are_compiled(model)
     for name, optimizer in held_optimizers.by_name(model).items():

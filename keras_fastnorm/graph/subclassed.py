@@ -30,6 +30,8 @@ _PURE = frozenset(
         ),
     )
 )
+# Those of them that read no tensor's values.
+_BLIND = frozenset(map(id, (isinstance, len, type)))
 _LIBRARIES = {
     *("keras", "keras_fastnorm", "tensorflow", "jax", "torch", "numpy", "scipy", "flax"),
     *sys.stdlib_module_names,
@@ -93,7 +95,7 @@ class Runtime:
     index = _Index
 
     def __init__(self, capture: "Capture") -> None:
-        self._capture, self.real = capture, capture.real
+        self._capture, self.real = capture, capture.shown
 
     def flush(self) -> None:
         """Before code that runs as it is."""
@@ -104,7 +106,8 @@ class Runtime:
         if isinstance(callee, keras.Layer):
             return capture.call(callee, args, kwargs)
         if id(callee) in _PURE:
-            return callee(*self.real(args), **self.real(kwargs))
+            real = capture.real if id(callee) in _BLIND else self.real
+            return callee(*real(args), **real(kwargs))
         x = self._known(args[0], True) if callee is keras.ops.shape and len(args) == 1 else None
         if x is not None:
             return x.shape if isinstance(x.shape, tuple) else tuple(x.shape)
@@ -128,12 +131,9 @@ class Runtime:
     def _on_mask(self, function: Any, x: Any, *mask: Any) -> Any:
         """Gets or sets a tensor's Keras mask."""
         if not self._capture.is_pending(x):
-            is_reading = not mask or (mask[0] is None and keras_api.get_mask(self.real(x)) is None)
-            return (
-                keras_api.get_mask(self.real(x))
-                if is_reading
-                else self._capture.call_stock(function, (x, *mask), {})
-            )
+            own = keras_api.get_mask(self._capture.real(x))
+            is_reading = not mask or (mask[0] is None and own is None)
+            return own if is_reading else self._capture.call_stock(function, (x, *mask), {})
         if not mask:
             return x.mask
         (x.mask,) = mask
@@ -171,7 +171,7 @@ class Runtime:
         is_users = type(kind) is property and not keras_api.is_stock(kind.fget)
         if name == "losses" or (is_users and not (name in _FACTS and _is_tensor(value))):
             self.flush()
-        return self.real(value)
+        return self._capture.real(value) if name in (*_FACTS, "ndim") else self.real(value)
 
     def unpacked(self, value: Any) -> Any:
         return value if type(value) in (list, tuple) else self.real(value)

@@ -37,11 +37,18 @@ def table(
     own = options.pop("unsupported", lambda node, context: "")
 
     def unsupported(node: Node, context: Context) -> str:
-        return own(node, context) or unsupported_dtype(node) or _shape_reason(node, isa(), rival)
+        if reason := own(node, context) or unsupported_dtype(node) or _shape_reason(node):
+            return reason
+        is_product = isinstance(node.op, Attention | Conv | Head | Recurrent)
+        if not is_product or (isinstance(node.op, Conv) and is_depthwise(node)):
+            return ""
+        return (
+            trials.float32_reason(isa()) if context.frozen else slower_product(node, isa(), rival)
+        )
 
     def applies(node: Node, context: Context) -> bool:
         """Even a forced route must not hand them a GPU's memory."""
-        wanted = not isinstance(node.op, Activate) or node.op.after_convolution
+        wanted = not isinstance(node.op, Activate) or node.op.after_convolution or context.frozen
         return wanted and context.device == "cpu"
 
     def row(forward: Apply) -> Kernel:
@@ -67,19 +74,16 @@ def unsupported_dtype(node: Node) -> str:
     return "" if dtype in ("float32", *halves) else f"no kernel for {dtype}"
 
 
-def _shape_reason(node: Node, isa: str, rival: str) -> str:
+def _shape_reason(node: Node) -> str:
     op, x = node.op, node.inputs[0]
     if isinstance(op, Pool) and math.prod(axis.kernel for axis in op.axes) > _MOST_TAPS:
         return f"its window has over {_MOST_TAPS} elements"
     if isinstance(op, Dropout) and len(x.shape) < 2:
         return "no kernel for a vector"
-    if isinstance(op, Attention | Head | Recurrent):
-        return slower_product(node, isa, rival)
-    if not isinstance(op, Conv):
-        return ""
-    if any(a.stride > 1 for a in op.axes) and any(a.dilation > 1 for a in op.axes):
+    axes = op.axes if isinstance(op, Conv) else ()
+    if any(a.stride > 1 for a in axes) and any(a.dilation > 1 for a in axes):
         return "no kernel for a stride with a dilation"
-    return "" if is_depthwise(node) else slower_product(node, isa, rival)
+    return ""
 
 
 def slower_product(node: Node, isa: str, rival: str) -> str:

@@ -36,7 +36,7 @@ class _Attribute(ctypes.Structure):
     )
 
 
-class _Launch(ctypes.Structure):
+class CLaunch(ctypes.Structure):
     _fields_ = (
         ("kernel", ctypes.c_char_p),
         *(("inputs", ctypes.POINTER(_Tensor)), ("input_count", ctypes.c_int64)),
@@ -46,7 +46,7 @@ class _Launch(ctypes.Structure):
     )
 
 
-_Error = ctypes.c_char * 512
+Error = ctypes.c_char * 512
 
 
 def _typed(value: Value) -> tuple[int, list[Any]]:
@@ -145,15 +145,24 @@ class Library:
         absent: int = 0,
     ) -> None:
         """Runs a kernel. Bit i of `absent` is set if its input i is left out of `inputs`."""
-        lists: list[Any] = []
-        for addresses, shapes, dtypes in (inputs, outputs):
-            count, sizes = len(shapes), map(_sizes, shapes)
-            tensors: Any = zip(addresses, sizes, map(len, shapes), dtypes, strict=True)
-            lists += (_Tensor * count)(*tensors), count
-        array, error = _attribute_array(attributes), _Error()
-        launch = _Launch(name.encode(), *lists, array, len(attributes), absent)
-        if status := self.c.fastnorm_launch_kernel(launch, error):
-            raise _ERRORS.get(status, RuntimeError)(error.value.decode())
+        launch, error = c_launch(name, inputs, outputs, attributes, absent), Error()
+        check(self.c.fastnorm_launch_kernel(launch, error), error)
+
+
+def c_launch(
+    name: str, inputs: Buffers, outputs: Buffers, attributes: Attributes, absent: int
+) -> CLaunch:
+    lists: list[Any] = []
+    for addresses, shapes, dtypes in (inputs, outputs):
+        count, sizes = len(shapes), map(_sizes, shapes)
+        tensors: Any = zip(addresses, sizes, map(len, shapes), dtypes, strict=True)
+        lists += (_Tensor * count)(*tensors), count
+    return CLaunch(name.encode(), *lists, _attribute_array(attributes), len(attributes), absent)
+
+
+def check(status: int, error: Any) -> None:
+    if status:
+        raise _ERRORS.get(status, RuntimeError)(error.value.decode())
 
 
 _outcome: Library | str | None = None
@@ -192,12 +201,13 @@ def _try_to_open() -> Library | str:
         c = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the compiled library did not load ({error})"
-    if not hasattr(c, "fastnorm_supported_tile"):
+    if not hasattr(c, "fastnorm_launch_all"):
         return "the compiled library is of an older release"
     for function in (c.fastnorm_isa, c.fastnorm_supported_isa, c.fastnorm_supported_tile):
         function.restype = ctypes.c_char_p
+    c.fastnorm_new_panels.restype = ctypes.c_void_p
     c.fastnorm_select_isa.restype = ctypes.c_bool
-    c.fastnorm_launch_kernel.argtypes = ctypes.POINTER(_Launch), ctypes.c_char_p
+    c.fastnorm_launch_kernel.argtypes = ctypes.POINTER(CLaunch), ctypes.c_char_p
     c.fastnorm_set_threads(cgroups.cores())
     return Library(path, c)
 

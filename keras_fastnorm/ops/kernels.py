@@ -34,6 +34,7 @@ class Context(NamedTuple):
     differentiated: bool = True
     prunes: bool = False  # whether ops whose results go unused are left out
     recomputes: bool = False  # whether a tensor that no backward pass saves is really freed
+    frozen: bool = False  # whether the weights never change, and each framework op costs a call
     device: str = "cpu"
     unusual: str = ""  # why our own kernels can't take these tensors
     state: Hashable = None  # all else that the backend's kernels look at

@@ -18,7 +18,8 @@ def frozen_norms(graph: Graph, target: Target) -> Graph:
         op = node.op
         frozen = isinstance(op, BatchNorm) and not op.training and not node.outputs[0].learns
         conv = frozen and editor.maker(node.inputs[0], Conv)
-        if conv and conv.op.activation == LINEAR and editor.is_used_once(x := conv.outputs[0]):
+        is_open = conv and conv.op.activation == LINEAR and conv.op.is_bare(conv.inputs)
+        if conv and is_open and editor.is_used_once(x := conv.outputs[0]):
             inputs = dict(enumerate(node.inputs[1:], 3))
             fused = changed(conv, inputs, epsilon=op.epsilon, activation=op.activation)
             if op.axis == len(x.shape) - 1 and target.supports(fused, conv):

@@ -76,15 +76,16 @@ def adds_before_norms(graph: Graph, target: Target) -> Graph:
 
 
 def adds_after(kind: type, graph: Graph, target: Target) -> Graph:
-    """A dropout or a dense layer takes the add that reads its output."""
+    """A dropout or a dense layer takes the add after it. For serving, so does any convolution."""
     editor, place = Editor(graph), _ADDED[kind]
     for node in graph.nodes:
         for x, other in (node.inputs, node.inputs[::-1]) if isinstance(node.op, Add) else ():
             host = editor.maker(x, kind)
             is_open = host and host.op.activation == LINEAR and host.inputs[place] is None
             is_dense = host and getattr(host.op, "layout", "matrix") == "matrix"
+            takes = is_dense or target.context.frozen
             fits = node.op.strict or x.shape == other.shape
-            if host and is_open and is_dense and fits and editor.is_used_once(x):
+            if host and is_open and takes and fits and editor.is_used_once(x):
                 label = "add" if node.call != host.call else "LoRA"
                 if _replace(editor, target, host, node, label, changed(host, {place: other})):
                     break

@@ -1,10 +1,13 @@
 """Each Python snippet of the README and the docs runs, and each signature there is the real one."""
 
 import inspect
+import io
+import json
 import re
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from support import BACKEND, LOSS, assert_close, images, randomize
 
@@ -56,10 +59,22 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch):
     exec(code, names)
     for file in re.findall(r"\.(?:export|save|save_weights)\(\"(.+?)\"", code):
         assert (tmp_path / file).exists()
+    if "application" in names:
+        assert [answer_to(names, names["x"][:1, :n]) for n in (3, 4)] == ["400", "200"]
     # Whatever a snippet did to the model, it still gives stock's results.
     stock, x = build_model(), images(4, size=4)[0]
     stock.set_weights(names["model"].get_weights())
     assert_close(names["model"](x), stock(x))
+
+
+def answer_to(names, batch):
+    """The status from the guide's web handler."""
+    body, found = json.dumps(batch.tolist()).encode(), []
+    request = {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
+    (answer,) = names["application"](request, lambda status, _: found.append(status[:3]))
+    if found == ["200"]:
+        assert_close(np.array(json.loads(answer)), names["model"](batch))
+    return found[0]
 
 
 def parameters(function):

@@ -134,3 +134,13 @@ def test_predictions_from_several_threads():
     call(batches[0])
     with ThreadPoolExecutor(4) as threads:
         assert_close(list(threads.map(call, batches)), [stock.predict_on_batch(x) for x in batches])
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_second_frozen_norm_does_not_replace_the_first(adds, native_for_any_shape):
+    x = keras.Input((4, 4, 3))
+    y = layers.BatchNormalization()(layers.Conv2D(3, 1)(x))
+    model = randomize(keras.Model(x, layers.BatchNormalization()(y + x if adds else y)))
+    expected = model.predict_on_batch(batch := normal((2, 4, 4, 3)))
+    assert_close(convert(model).predict_on_batch(batch), expected)
+    assert {row.route for row in report(model)} == {"native"}

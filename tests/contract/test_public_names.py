@@ -10,6 +10,7 @@ SIGNATURES = {
     "FastNormCallback": "precision persistent conv_workspace_mb * convert fuse_optimizer",
     "FusedBatchNormalization": "args * activation fused kwargs",
     "FusedOptimizer": "optimizer",
+    "Predictor": "model",
     "benchmark": "model x y * work rounds",
     "convert": "model",
     "find_batch_size": "model x y memory_limit_mb max_batch_size",

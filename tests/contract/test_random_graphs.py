@@ -10,7 +10,7 @@ from subclassed_twins import written_out
 from support import BACKEND, BEST_ROUTE, assert_close, forward_backward, normal, to_numpy
 from twins import nodes
 
-from keras_fastnorm import convert, report
+from keras_fastnorm import Predictor, convert, report
 
 QUICK = 12 if BACKEND == "jax" else 24  # XLA takes seconds to compile each
 
@@ -64,6 +64,7 @@ def test_a_random_graph(seed, moves, native_for_any_shape, tmp_path):
     compare(sides, stock, training=True, traced=traced)
     assert {row.route for row in report(functional.model) if "norm" in row.layer} <= {BEST_ROUTE}
     assert fusions(subclassed.model) == fusions(functional.model)
+    check_predictor(sides[seed % 2], stock)
     for side in (*sides, stock) * 2:
         side.change_something()
     compare(sides, stock, training=seed % 4 > 0, traced=traced)
@@ -84,6 +85,14 @@ def test_a_random_graph_under_a_large_head(seed, native_for_any_shape):
         return found
 
     assert_close(step(True), step(False), 5e-5)
+
+
+def check_predictor(ours, stock):
+    """Its second call runs the plan, on other values."""
+    predictor, x = Predictor(ours.model), normal(stock.shape)
+    predictor(x + 1)
+    assert_close(predictor(x), stock.model(x), 5e-5)
+    assert "of the framework's calls" in report(predictor).notes[0]
 
 
 def fusions(model):

@@ -71,7 +71,7 @@ TEST(the_convolutions_interface) {
   for (const int layout : {FASTNORM_PLAIN, FASTNORM_DEPTHWISE}) {
     const bool depthwise = layout == FASTNORM_DEPTHWISE;
     const int filters = depthwise ? 2 : 5;
-    fastnorm_conv conv{{{2, 2, 1, 0, 0}, {3, 1, 1, 0, 0}}, layout, nullptr};
+    fastnorm_conv conv{{{2, 2, 1, 0, 0}, {3, 1, 1, 0, 0}}, layout, nullptr, nullptr};
     const Shape kernel{2, 3, 2, depthwise ? 1 : filters};
     Filled x({3, 4, 3, 2}, 2), weights(kernel, 2), y({3, 2, 1, filters}, 0), bias({filters}, 1);
     Filled gate({3, 2}, .5), mean(bias.sizes, 0), variance(bias.sizes, 1);
@@ -107,8 +107,8 @@ TEST(the_convolutions_interface) {
 }
 
 TEST(transposed_convolutions_and_matrices) {
-  const fastnorm_conv doubling{{{2, 2, 1, 0, 0}}, FASTNORM_TRANSPOSED, ""},
-      matrix{{}, FASTNORM_MATRIX, ""};
+  const fastnorm_conv doubling{{{2, 2, 1, 0, 0}}, FASTNORM_TRANSPOSED, "", nullptr},
+      matrix{{}, FASTNORM_MATRIX, "", nullptr};
   for (const fastnorm_conv* conv : {&doubling, &matrix}) {
     const int times = conv == &doubling ? 2 : 1;
     Filled x({2, 3, 4}, -1), y({2, 3 * times, 5}, 0), bias({5}, 1), dx(x.sizes, 0);

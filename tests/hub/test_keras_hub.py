@@ -7,7 +7,7 @@ from keras_hub import models
 from support import BACKEND, assert_close, normal
 from twins import nodes, padding, seeded, twins
 
-from keras_fastnorm import FastNormCallback, report
+from keras_fastnorm import FastNormCallback, Predictor, report
 
 pytestmark = pytest.mark.usefixtures("native_for_any_shape")
 WORDS, TOKENS = 1030, 10
@@ -97,3 +97,27 @@ def test_a_model_with_lora_saves_and_loads(tmp_path):
     ours.backbone.save_to_preset(tmp_path / "preset")
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(TEXT), stock(TEXT))
     assert_close(models.Backbone.from_preset(str(tmp_path / "preset"))(TEXT), stock.backbone(TEXT))
+
+
+@pytest.mark.parametrize(("make", "data"), [(encoder, TEXT), (vit, normal((5, 8, 8, 3)))])
+def test_a_predictor_gives_stocks_logits(make, data):
+    ours, stock = twins(make)
+    predictor, other = Predictor(ours), keras.tree.map_structure(lambda x: x[::-1], data)
+    assert_close([predictor(data), predictor(other)], [stock(data), stock(other)], 2e-5)
+    assert "of the framework's calls" in report(predictor).notes[0]
+    assert "backbone" not in report(predictor).notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="one is enough")
+def test_a_predictor_of_a_pretrained_text_model():
+    model = models.TextClassifier.from_preset(
+        "hf://distilbert/distilbert-base-uncased", num_classes=2
+    )
+    texts = ["A short text.", "Another one, which has a few more words in it."]
+    model.preprocessor.sequence_length = 16
+    assert_close(Predictor(model)(texts), expected := model.predict_on_batch(texts), 1e-4)
+    batches, model.preprocessor = [model.preprocessor([text]) for text in texts], None
+    predictor = Predictor(model)
+    assert_close(np.concatenate([predictor(batch) for batch in batches]), expected, 1e-4)
+    assert "of the framework's calls" in report(predictor).notes[0]

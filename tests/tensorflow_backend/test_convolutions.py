@@ -97,9 +97,10 @@ def test_shapes_that_take_winograds_method(padding, our_kernels):
         ("avx512", (2, 1), True),
         ("avx512", (16, 5, 2), True),
         ("avx2", (16, 5), True),
-        ("avx512", (15, 5), False),
-        ("avx2", (15, 3), False),
-        ("neon", (16, 3), False),
+        ("avx512", (15, 5), True),
+        ("avx512", (15, 5, 2), False),
+        ("avx2", (15, 3, 2), False),
+        ("sse2", (16, 3), False),
     ],
 )
 def test_which_convolutions_take_our_kernels(isa, arguments, ours, monkeypatch):

@@ -11,7 +11,7 @@ from real_models import (
 )
 from support import assert_close, normal
 
-from keras_fastnorm import FusedOptimizer, convert, fold, report
+from keras_fastnorm import FusedOptimizer, Predictor, convert, fold, report
 
 pytestmark = pytest.mark.slow  # it downloads 47 MB
 
@@ -62,6 +62,9 @@ def test_logits_converted_and_folded(tensors):
     expected = stock.predict_on_batch(x)
     for each in (model, folded, convert(fold(stock))):
         assert_close(each.predict_on_batch(x), expected)
+    predictor = Predictor(stock)
+    assert_close([predictor(x), predictor(x[::-1])[::-1]], [expected] * 2)
+    assert "1 native and 0" in report(predictor).notes[0]
     assert all("convolution" in row.fused_with for row in report(model))
 
 

@@ -34,7 +34,7 @@ def applies(node: Node, context: Context) -> bool:
     # Zeros of its own might leave no tap that meets the input.
     small = small and not any(axis.before or axis.after for axis in op.axes)
     bare = op.layout == "plain" and op.is_bare(node.inputs) and op.prologue is None
-    return small and bare and not context.compiled
+    return small and bare and not context.compiled and not context.frozen
 
 
 def has_one_output(node: Node, context: Context) -> bool:

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "conv/conv.h"
+#include "conv/panels.h"
 #include "conv/table.h"
 #include "core/thread_pool.h"
 
@@ -23,6 +24,7 @@ inline Cut for_all_threads(int64_t size, int64_t pieces, int64_t unit, int64_t t
 struct Weights {
   const float* data;
   int64_t plane_stride, row_stride, column_stride, channel_stride, filter_stride, group_stride;
+  fastnorm_panels* kept = nullptr;
 
   const float* at(int64_t plane, int64_t row, int64_t column) const {
     return data + plane * plane_stride + row * row_stride + column * column_stride;
@@ -34,6 +36,19 @@ struct Weights {
     return {first, channel_stride, filter_stride, channels, filters, depth};
   }
 };
+
+// What `pack` makes of the weights, in `size` floats: kept from an earlier call, or else in `own`.
+// `method` tells apart the ways to pack the same weights.
+template <class Pack>
+const float* packed(const Conv& conv, const Weights& w, int method, int64_t size, Scratch& own,
+                    Pack pack) {
+  if (!w.kept) return pack(own.reserve(size)), own.data();
+  return w.kept->find(
+      {method, active_isa().lanes, reinterpret_cast<intptr_t>(w.data), w.plane_stride, w.row_stride,
+       w.column_stride, w.channel_stride, conv.planes.kernel, conv.rows.kernel, conv.columns.kernel,
+       conv.channels, conv.filters},
+      size, pack);
+}
 
 // Steps through [images, planes, rows, columns].
 struct Cursor {

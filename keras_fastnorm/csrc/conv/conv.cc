@@ -37,9 +37,9 @@ Outputs dense(Sink& sink, const Conv& conv) {
                conv.all_filters());
 }
 
-Weights dense(const Conv& conv, const float* data) {
+Weights dense(const Conv& conv, const float* data, fastnorm_panels* kept = nullptr) {
   const int64_t tap = conv.channels * conv.all_filters(), row = conv.columns.kernel * tap;
-  return {data, conv.rows.kernel * row, row, tap, conv.all_filters(), 1, conv.filters};
+  return {data, conv.rows.kernel * row, row, tap, conv.all_filters(), 1, conv.filters, kept};
 }
 
 // y = sums * kHeadroom + bias, where the sums are dense. Either may be null.
@@ -169,7 +169,8 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
                         -w.column_stride * columns,
                         w.filter_stride,
                         w.channel_stride,
-                        w.group_stride};
+                        w.group_stride,
+                        w.kept};
   convolve(back, dy, flipped, nullptr, some);
 }
 
@@ -224,7 +225,7 @@ void conv_forward(const Conv& conv, const Source& x, const float* weights, const
   if (conv.input_pixels() == 0) return fill(conv, nullptr, bias, outputs);
   if (conv.is_depthwise()) return depthwise::forward(conv, x, weights, y);
   if (prefers_adjoint(conv) && forward_by_adjoint(conv, x, weights, bias, y)) return;
-  convolve(conv, x, dense(conv, weights), bias, outputs);
+  convolve(conv, x, dense(conv, weights, conv.panels), bias, outputs);
 }
 
 void conv_input_gradient(const Conv& conv, const Source& dy, const float* weights, Sink& dx) {
@@ -237,7 +238,7 @@ void conv_input_gradient(const Conv& conv, const Source& dy, const float* weight
   for (int i = 0; i < std::min(planes.stride, planes.inputs); ++i) {
     for (int j = 0; j < std::min(rows.stride, rows.inputs); ++j) {
       for (int k = 0; k < std::min(columns.stride, columns.inputs); ++k) {
-        phase_gradient(conv, dy, dense(conv, weights), all, i, j, k);
+        phase_gradient(conv, dy, dense(conv, weights, conv.panels), all, i, j, k);
       }
     }
   }

@@ -16,6 +16,7 @@ struct Conv {
   Window planes, rows, columns;
   int groups = 1;
   const RoundedTile* tile = nullptr;  // if its products may be rounded
+  fastnorm_panels* panels = nullptr;  // if its weights never change
 
   int64_t pixels() const { return images * planes.outputs * rows.outputs * columns.outputs; }
   int64_t input_pixels() const { return images * planes.inputs * rows.inputs * columns.inputs; }

@@ -60,14 +60,18 @@ class Forward {
         width_(round_up(conv.filters, kColumnUnit)),
         in_place_(y.row_stride == conv.columns.outputs * y.column_stride &&
                   y.plane_stride == conv.rows.outputs * y.row_stride &&
-                  y.image_stride == conv.planes.outputs * y.plane_stride),
-        panels_(few_ ? 0 : conv.patch() * width_) {}
+                  y.image_stride == conv.planes.outputs * y.plane_stride) {}
 
-  void run(const Weights& weights, const float* bias) const {
-    parallel_for(few_ ? 0 : depths_.count * columns_.count, [&](int64_t i) {
-      const int64_t depth = i / columns_.count, column = i % columns_.count;
-      pack(weights, depth, column, panels(depth, column));
-    });
+  void run(const Weights& weights, const float* bias) {
+    const auto pack_all = [&](float* to) {
+      parallel_for(depths_.count * columns_.count, [&](int64_t i) {
+        const int64_t depth = i / columns_.count, column = i % columns_.count;
+        pack(weights, depth, column, to + panel_offset(depth, column));
+      });
+    };
+    Scratch own;
+    if (!few_ || weights.kept)
+      panels_ = packed(conv_, weights, group_, conv_.patch() * width_, own, pack_all);
     y_.sink.open(runs_.count);
     parallel_for(runs_.count * bands_.count, [&](int64_t task) {
       const int64_t run = task % runs_.count;
@@ -88,9 +92,9 @@ class Forward {
     return Cut(filters, pieces, kColumnUnit);
   }
 
-  float* panels(int64_t depth, int64_t column) const {
-    return panels_.data() + depths_.begin(depth) * width_ +
-           columns_.begin(column) * depths_.width(depth);
+  // Of a block's panels. How the columns are cut changes no panel's place.
+  int64_t panel_offset(int64_t depth, int64_t column) const {
+    return depths_.begin(depth) * width_ + columns_.begin(column) * depths_.width(depth);
   }
 
   void pack(const Weights& weights, int64_t depth, int64_t column, float* to) const {
@@ -109,8 +113,11 @@ class Forward {
     }
   }
 
-  // Of the weights that `pack` reads, where they lie as one matrix.
+  // Of a block's panels; or of the weights that `pack` reads, where they lie as one matrix.
   Region region(const Weights& weights, int64_t depth, int64_t column) const {
+    if (panels_)
+      return {panels_ + panel_offset(depth, column), 0, 1,
+              depths_.width(depth) * columns_.width(column)};
     if (weights.filter_stride != 1 || weights.column_stride < 0) return {};
     const int64_t left = group_ * weights.group_stride + columns_.begin(column);
     return {weights.data + depths_.begin(depth) * weights.channel_stride + left,
@@ -143,7 +150,7 @@ class Forward {
     const int width = static_cast<int>(columns_.end(bands_.end(band) - 1) - first);
     const int count = pixels_.width(block);
     const int64_t inputs = count * spread(depths_.length);
-    const int64_t room = inputs + (few_ ? depths_.length * columns_.length : 0);
+    const int64_t room = inputs + (panels_ ? 0 : depths_.length * columns_.length);
     float* const patches = task_scratch(room + (in_place_ ? 0 : count * spread(width)));
     float* const out = in_place_ ? y_.data + pixel * stride + left : patches + room;
 
@@ -156,8 +163,8 @@ class Forward {
       for (int64_t column = bands_.begin(band); column < bands_.end(band); ++column) {
         const int64_t offset = columns_.begin(column) - first;
         const bool ends = in_place_ && depth + 1 == depths_.count;
-        product.panels = few_ ? patches + inputs : panels(depth, column);
-        if (few_) pack(weights, depth, column, patches + inputs);
+        product.panels = panels_ ? panels_ + panel_offset(depth, column) : patches + inputs;
+        if (!panels_) pack(weights, depth, column, patches + inputs);
         product.columns = columns_.width(column);
         product.out = out + offset;
         product.start = depth ? product.out : bias ? bias + left + offset : nullptr;
@@ -197,8 +204,8 @@ class Forward {
   const bool few_;
   const Cut pixels_, columns_, runs_, bands_;
   const int64_t width_;
-  const bool in_place_;  // whether all pixels of y are one stride apart
-  const Scratch panels_;
+  const bool in_place_;            // whether all pixels of y are one stride apart
+  const float* panels_ = nullptr;  // unless each task packs its own
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 // The convolutions' part of fastnorm.h.
 #include "conv/conv.h"
+#include "conv/panels.h"
 #include "fusion/checked.h"
 #include "norm/norm.h"
 
@@ -27,7 +28,7 @@ Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, S
           std::equal(x.begin(), x.end() - 1, y.begin(), y.end() - 1));
     const int pixels = static_cast<int>(pixel_count(x));
     const int channels = static_cast<int>(x.back()), filters = static_cast<int>(y.back());
-    return {1, channels, filters, {}, {}, {pixels, pixels}, 1, read_tile(c.tile)};
+    return {1, channels, filters, {}, {}, {pixels, pixels}, 1, read_tile(c.tile), c.panels};
   }
   if (c.layout == FASTNORM_TRANSPOSED) std::swap(x, y);
   std::vector<Window> windows = read_windows(c.axes, x, y);
@@ -51,7 +52,8 @@ Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, S
           windows[1],
           windows[2],
           static_cast<int>(groups),
-          read_tile(c.tile)};
+          read_tile(c.tile),
+          c.panels};
 }
 
 float* own(const fastnorm_tensor* tensor, const char* name) {
@@ -66,6 +68,10 @@ float* for_each_filter(const fastnorm_tensor* tensor, const char* name, const Sh
 }  // namespace fastnorm
 
 using namespace fastnorm;
+
+fastnorm_panels* fastnorm_new_panels() { return new (std::nothrow) fastnorm_panels; }
+
+void fastnorm_delete_panels(fastnorm_panels* panels) { delete panels; }
 
 int fastnorm_conv_forward(const fastnorm_conv* conv, const fastnorm_prologue* x,
                           const fastnorm_tensor* weights, const fastnorm_epilogue* epilogue,

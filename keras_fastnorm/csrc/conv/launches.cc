@@ -18,7 +18,7 @@ int layout_of(const Launch& launch) {
 
 fastnorm_conv conv_of(const Launch& launch) {
   const auto axes = axes_of(launch);
-  return {{axes[0], axes[1], axes[2]}, layout_of(launch), launch.text("tile")};
+  return {{axes[0], axes[1], axes[2]}, layout_of(launch), launch.text("tile"), launch.panels};
 }
 
 // prologue, weights, [bias], [mean, variance, gamma, beta], [residual] -> y, [mean, variance]

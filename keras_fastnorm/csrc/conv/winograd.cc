@@ -188,8 +188,9 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
               const Outputs& y) {
   const int64_t channels = conv.channels, total = Tiles::count(conv);
   const int64_t plane = spread(channels * round_up(conv.filters, kColumnUnit));
-  const Scratch panels(kPlanes * plane);
-  pack_weights(conv, weights, {panels.data(), plane});
+  Scratch own;
+  const float* const panels = packed(conv, weights, -1, kPlanes * plane, own,
+                                     [&](float* to) { pack_weights(conv, weights, {to, plane}); });
 
   // Small weights stay in the cache beside a few tiles. Large ones are worth more tiles a pass.
   const int64_t most = std::clamp<int64_t>(plane / 1024, kRowUnit, 4 * kRowUnit);
@@ -223,7 +224,7 @@ bool convolve(const Conv& conv, const Source& x, const Weights& weights, const f
         product.columns = columns.width(column);
         for (int i = 0; i < kPlanes; ++i) {
           product.a = inputs + i * in_plane;
-          product.panels = panels.data() + i * plane + columns.begin(column) * channels;
+          product.panels = panels + i * plane + columns.begin(column) * channels;
           product.out = outputs + i * out_plane;
           active_isa().gemm.multiply(product);
         }

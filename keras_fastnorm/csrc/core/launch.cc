@@ -114,16 +114,50 @@ fastnorm_activation Launch::activation(const std::string& prefix) const {
 
 }  // namespace fastnorm
 
+using namespace fastnorm;
+
+namespace {
+
+int run(const fastnorm_launch& launch, fastnorm_panels* panels, fastnorm_error* error) {
+  const NamedKernel& kernel = find_kernel(&given(launch.kernel, "kernel"));
+  std::optional<Alone> alone;
+  if (is_small(launch.inputs) && is_small(launch.outputs)) alone.emplace();
+  return kernel.run(Launch(launch, panels), error);
+}
+
+}  // namespace
+
 int fastnorm_launch_kernel(const fastnorm_launch* given_launch, fastnorm_error* error) {
-  using namespace fastnorm;
   int status = FASTNORM_OK;
   const int own = guarded(error, [&] {
-    const NamedKernel& kernel = find_kernel(&given(given(given_launch, "launch").kernel, "kernel"));
-    const Launch launch(*given_launch);
+    const Launch launch(given(given_launch, "launch"));
     for (int64_t i = 0; i < launch.outputs(); ++i) prepare(launch.out(i));
-    std::optional<Alone> alone;
-    if (is_small(given_launch->inputs) && is_small(given_launch->outputs)) alone.emplace();
-    status = kernel.run(launch, error);
+    status = run(*given_launch, nullptr, error);
+  });
+  return own == FASTNORM_OK ? status : own;
+}
+
+int fastnorm_launch_all(const fastnorm_planned_launch* launches, int64_t count,
+                        void* const* buffers, fastnorm_error* error) {
+  int status = FASTNORM_OK;
+  const int own = guarded(error, [&] {
+    std::vector<fastnorm_tensor> tensors;
+    for (int64_t i = 0; i < count && status == FASTNORM_OK; ++i) {
+      const fastnorm_planned_launch& planned = (&given(launches, "launches"))[i];
+      fastnorm_launch launch = planned.launch;
+      tensors.clear();
+      for (const fastnorm_tensors& list : {launch.inputs, launch.outputs}) {
+        for (int64_t j = 0; j < list.count; ++j) {
+          const int32_t buffer = (&given(planned.buffers, "buffers"))[tensors.size()];
+          void*& data = tensors.emplace_back((&given(list.items, "tensors"))[j]).data;
+          if (buffer >= 0)
+            data = static_cast<char*>(buffers[buffer]) + reinterpret_cast<uintptr_t>(data);
+        }
+      }
+      launch.inputs.items = tensors.data();
+      launch.outputs.items = tensors.data() + std::max<int64_t>(launch.inputs.count, 0);
+      status = run(launch, planned.panels, error);
+    }
   });
   return own == FASTNORM_OK ? status : own;
 }

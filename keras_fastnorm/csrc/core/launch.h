@@ -10,7 +10,10 @@ namespace fastnorm {
 // A launch's tensors and attributes, checked as they are read.
 class Launch {
  public:
-  explicit Launch(const fastnorm_launch& launch) : launch_(launch) {}
+  explicit Launch(const fastnorm_launch& launch, fastnorm_panels* kept = nullptr)
+      : panels(kept), launch_(launch) {}
+
+  fastnorm_panels* const panels;
 
   int64_t inputs() const { return launch_.inputs.count; }
   int64_t outputs() const { return launch_.outputs.count; }

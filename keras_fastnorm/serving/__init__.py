@@ -1,0 +1,1 @@
+"""What `Predictor` runs: the plan of one call, how it is recorded, and its buffers."""
