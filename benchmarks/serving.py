@@ -76,7 +76,11 @@ def step(runtime: str, name: str, folder: str, batch: int) -> Callable[[], float
 
 
 def _export(name: str, folder: str) -> None:
-    inference.export(_model(name), str(Path(folder, f"{name}.onnx")), _request(name, 1))
+    model = _model(name)
+    for layer in model.layers:
+        if getattr(layer, "activation", None) is keras.activations.gelu:  # ONNX has no erfc
+            layer.activation = lambda x: x * (keras.ops.erf(x / 2**0.5) + 1) * 0.5
+    inference.export(model, str(Path(folder, f"{name}.onnx")), _request(name, 1))
 
 
 def speed() -> str:

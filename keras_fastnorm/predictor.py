@@ -1,6 +1,7 @@
 """`Predictor`: a model's inference, for serving."""
 
 import collections
+import contextlib
 import functools
 from typing import Any
 
@@ -64,15 +65,16 @@ class Predictor:
         elif not plan:
             paths = () if leaves[0] is inputs else keras.tree.flatten_with_path(inputs)
             key = tuple([path for path, _ in paths]), *[(x.shape, x.dtype) for x in arrays]
-            if (plan := self._plans.pop(key, None)) is None:
+            if (plan := self._plans.get(key)) is None:
                 return self._first_call(key, inputs, arrays)
-            self._plans[key] = plan
+            with contextlib.suppress(KeyError):  # another thread has just dropped it
+                self._plans.move_to_end(key)
         self._last = plan
         if isinstance(plan, Plan):
             try:
                 return plan.run(arrays)
             except OtherShape:
-                self._last = self._plans[key] = "a layer's output shape depends on the values"
+                self._last = "a layer's output shape depends on the values"
         with self._shared.lock:
             return self._model.predict_on_batch(inputs)
 

@@ -78,7 +78,10 @@ class Lowering:
         if not found or any(y is None for y in found):
             own = launches.split(node.op, list(map(_tensor, inputs)))[0]
             found = list(map(as_array, node.op.reference(*own)))
-            self._of_weights.update(zip(keys, found, strict=False))
+            for key, y in zip(keys, found, strict=False):
+                self._of_weights[key] = y
+                # It holds the inputs while y lives, so that no other array gets their addresses.
+                weakref.finalize(y, lambda held: None, inputs)
         return found
 
 

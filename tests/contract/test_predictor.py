@@ -195,3 +195,18 @@ def test_a_nested_model_that_takes_a_dict_and_a_layer_named_self_attention():
     nested = keras.Model(inner, Block()(inner["b"]) + layers.Dense(2)(inner["a"]))
     batch = {"b": normal((3, 2)), "a": normal((3, 2), 1)}
     assert "1 native and 0" in note(check(keras.Model(outer, nested(outer)), batch))
+
+
+def compared_in_large_batches(y, x):
+    return compared(y, x) if x.shape[0] > 1 else y
+
+
+def test_a_plan_outlives_a_call_of_keras_own_step():
+    """On JAX that step gives the weights' buffers away."""
+    x = normal((2, 3))
+    assert "native" in note(check(Subclassed(compared_in_large_batches), x[:1], x, x[1:]))
+
+
+def test_an_empty_batch():
+    predictor = Predictor(any_size())
+    assert [predictor(np.zeros((0, 4, 4, 3), "float32")).shape for _ in range(2)] == [(0, 4)] * 2

@@ -194,3 +194,27 @@ def test_2000_steps_are_within_twice_stocks_error(cell):
         *both, truth = map(to_numpy, found)
         our_error, their_error = (np.sqrt(np.mean((y - truth) ** 2)) for y in both)
         assert our_error <= 2 * their_error
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="there every step is compiled")
+def test_under_a_compiler(monkeypatch):
+    if BACKEND == "torch":
+        import torch
+
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+
+    def step(model, compiled):
+        model.compile("sgd", "mse", jit_compile=compiled)
+        return model.train_on_batch(X[:, :2], normal((5, UNITS))), model.weights
+
+    ours, stock = twins(lambda: model_of(layers.GRU(UNITS), steps=2))
+    assert_close(step(ours, True), step(stock, False))
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="it loads a SavedModel")
+def test_an_export_holds_no_op_of_ours(tmp_path):
+    ours, stock = twins(lambda: model_of(layers.Bidirectional(layers.LSTM(UNITS))))
+    ours(X)
+    ours.export(tmp_path / "model", verbose=False)
+    assert b"FastNorm" not in (tmp_path / "model" / "saved_model.pb").read_bytes()
+    assert_close(layers.TFSMLayer(tmp_path / "model")(X), stock(X))
