@@ -39,7 +39,7 @@ test-slow: $(VENV)/.installed-dev
 # slice is in `make test` for the newest release, and `SWEEP=` runs that slice on the older ones.
 SWEEP ?= -o addopts=--strict-markers
 in_full := $(addprefix tests/contract/test_,attention.py dropout.py transformer_blocks.py head.py \
-	recurrent.py)
+	recurrent.py predictor.py)
 sweep := tests/contract/test_every_layer.py $(if $(SWEEP),$(in_full)) $(SWEEP) $(PYTEST_ARGS)
 hub := build/keras-$(HUB_KERAS)
 test-releases: $(VENV)/.installed-dev $(OLDER_KERAS:%=build/keras-%) build/hub

@@ -15,6 +15,7 @@ from keras_fastnorm import FusedBatchNormalization
 from keras_fastnorm.graph import choices
 
 BACKEND = keras.backend.backend()
+IS_OLDEST_ON_TORCH = BACKEND == "torch" and keras.__version__.startswith("3.12")
 BEST_ROUTE = "native"
 
 

@@ -81,7 +81,7 @@ def flattened(attributes: Attributes) -> dict[str, list[Any]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _attribute_array(attributes: Attributes) -> Any:
+def _attribute_array(attributes: Attributes) -> tuple[Any, int]:
     array = (_Attribute * len(attributes))()
     for index, (name, value) in enumerate(attributes):
         kind, values = _typed(value)
@@ -93,7 +93,7 @@ def _attribute_array(attributes: Attributes) -> Any:
         # A cast, unlike an address, keeps the data alive.
         pointer = ctypes.cast(data, ctypes.c_void_p)
         array[index] = _Attribute(name.encode(), kind, len(values), pointer)
-    return array
+    return array, len(array)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -146,7 +146,8 @@ class Library:
     ) -> None:
         """Runs a kernel. Bit i of `absent` is set if its input i is left out of `inputs`."""
         launch, error = c_launch(name, inputs, outputs, attributes, absent), Error()
-        check(self.c.fastnorm_launch_kernel(launch, error), error)
+        if status := self.c.fastnorm_launch_kernel(launch, error):
+            raise failure(status, error)
 
 
 def c_launch(
@@ -157,12 +158,11 @@ def c_launch(
         count, sizes = len(shapes), map(_sizes, shapes)
         tensors: Any = zip(addresses, sizes, map(len, shapes), dtypes, strict=True)
         lists += (_Tensor * count)(*tensors), count
-    return CLaunch(name.encode(), *lists, _attribute_array(attributes), len(attributes), absent)
+    return CLaunch(name.encode(), *lists, *_attribute_array(attributes), absent)
 
 
-def check(status: int, error: Any) -> None:
-    if status:
-        raise _ERRORS.get(status, RuntimeError)(error.value.decode())
+def failure(status: int, error: Any) -> Exception:
+    return _ERRORS.get(status, RuntimeError)(error.value.decode())
 
 
 _outcome: Library | str | None = None

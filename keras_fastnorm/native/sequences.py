@@ -62,7 +62,8 @@ class Launches:
         """Of the buffers. Like any call through ctypes, it lets go of the GIL."""
         buffers, error = (ctypes.c_void_p * len(addresses))(*addresses), library.Error()
         count = ctypes.c_int64(len(self._all))
-        library.check(self._c.fastnorm_launch_all(self._all, count, buffers, error), error)
+        if status := self._c.fastnorm_launch_all(self._all, count, buffers, error):
+            raise library.failure(status, error)
 
 
 def _buffers(tensors: list[Tensor]) -> library.Buffers:

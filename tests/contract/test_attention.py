@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import BACKEND, assert_close, normal
+from support import BACKEND, IS_OLDEST_ON_TORCH, assert_close, normal
 from twins import assert_same_pass, nodes, padding, reasons, seeded, twins
 
 from keras_fastnorm import report
@@ -208,6 +208,8 @@ def _and_the_weights(q, k, v):
 
 
 def as_one_op(layer, q, k, v):
+    if IS_OLDEST_ON_TORCH:
+        pytest.skip("this Keras takes no bias")
     return ops.dot_product_attention(q, k, v, bias=layer.bias[None], scale=0.3)
 
 
