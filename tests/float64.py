@@ -27,13 +27,16 @@ def gradients_of(layer):
     return jax.enable_x64(True) if layer.compute_dtype == "float64" else contextlib.nullcontext()
 
 
-def with_narrow_draws(layer):
-    """Under that scope, JAX would draw other random numbers."""
+def with_usual_draws(dropout):
+    """A mask follows that scope on JAX, and on PyTorch the layout that a convolution has left."""
+    call = dropout.call
     if keras.backend.backend() == "jax":
         import jax
 
-        vars(layer)["call"] = jax.enable_x64(False)(layer.call)
-    return layer
+        vars(dropout)["call"] = jax.enable_x64(False)(call)
+    elif keras.backend.backend() == "torch":
+        vars(dropout)["call"] = lambda x, training=False: call(x.contiguous(), training)
+    return dropout
 
 
 def _allow_float64():

@@ -292,7 +292,8 @@ class Builder:
         return [layers.Reshape((*x.shape[1:3], y.shape[-1]))(y)]
 
     def attention(self, x, tensors):
-        heads, width, other = self.number(1, 2), self.channels(), self.pick(tensors)
+        heads, width = self.number(1, 2), self.channels()
+        other = self.pick([t for t in tensors if t.shape[-1] == x.shape[-1]] or [x])
         if self.chance(0.5):
             layer = layers.MultiHeadAttention(heads, width, self.channels())
         else:
@@ -300,7 +301,7 @@ class Builder:
         crosses, options = self.chance(0.3), {"use_causal_mask": self.chance(0.5)}
 
         def attend(y):
-            keys = layers.Reshape((-1, other.shape[-1]))(other) if crosses else y
+            keys = layers.Reshape((-1, y.shape[-1]))(other) if crosses else y
             return self.made(layer)(y, keys, **options)
 
         return self.as_sequence(x, attend)
@@ -312,7 +313,7 @@ class Builder:
         layer = kind(
             self.channels(), return_sequences=True, recurrent_initializer="zeros", **options
         )
-        if self.chance(0.4):
+        if self.chance(0.6) and not layer.go_backwards:
             layer = layers.Bidirectional(layer, self.pick(["concat", "sum", "mul", "ave"]))
         # Few steps, since random weights make a long recurrence chaotic.
         rows = layers.Reshape((x.shape[1], -1))(x)
@@ -333,7 +334,7 @@ class Builder:
             self.gated_unit(x, tensors) if self.chance(0.5) else self.convolution(x, tensors)[-1:]
         )
         layer = self.made(layers.Dropout(0.25, dtype="float32"))
-        y = (layer if self.ours else float64.with_narrow_draws(layer))(x)
+        y = (layer if self.ours else float64.with_usual_draws(layer))(x)
         y = y if self.ours else ops.cast(y, keras.config.dtype_policy().compute_dtype)
         return self.add(y, tensors) if self.chance(0.5) else [y]
 

@@ -35,7 +35,7 @@ def test_it_learns_and_names_a_file_that_it_cannot_read(tmp_path):
             (tmp_path / name / f"{thing} {word}.txt").write_text(text, "utf-8-sig")
     printed = classify(tmp_path, 0).stdout
     assert float(re.search(r"Validation accuracy: (\d\.\d+)", printed)[1]) > 0.9
-    assert "so few rows" not in printed
+    assert re.search(r"\d\d +(Einsum)?Dense +native", printed)
     assert (tmp_path / "classifier.keras").exists()
 
     (tmp_path / "good" / "wide.txt").write_text("Fine.", "utf-16")

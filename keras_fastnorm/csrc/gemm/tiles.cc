@@ -30,7 +30,7 @@ std::vector<const RoundedTile*> detect() {
     found.push_back(&dot_tile);
   }
 #endif
-  found.insert(found.end(), {&amx_stand_in, &dot_stand_in, nullptr});
+  found.push_back(&amx_stand_in), found.push_back(&dot_stand_in), found.push_back(nullptr);
   return found;
 }
 

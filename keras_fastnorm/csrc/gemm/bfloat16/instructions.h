@@ -68,9 +68,11 @@ inline Bits round_pairs(Vec first, Vec second) {
 }
 
 inline Bits select_lanes(Bits a, Bits indices, Bits b) {
-  Bits found{};
-  for (int i = 0; i < kLanes; ++i) found[i] = (indices[i] < 16 ? a : b)[indices[i] % 16];
-  return found;
+  uint32_t both[2 * kLanes], found[kLanes];
+  memcpy(both, &a, sizeof a), memcpy(both + kLanes, &b, sizeof b),
+      memcpy(found, &indices, sizeof found);
+  for (uint32_t& each : found) each = both[each];
+  return memcpy(&a, found, sizeof a), a;
 }
 
 inline Vec dot_pairs(Vec sums, Bits a, Bits b) {
