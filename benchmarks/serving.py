@@ -18,6 +18,7 @@ import steps
 import transformer_models
 
 from keras_fastnorm import Predictor, cgroups
+from keras_fastnorm.tools.batch_size.memory import resident_mb
 from keras_fastnorm.tools.cli.contenders import Contender
 from keras_fastnorm.tools.timing.pairing import ratio
 
@@ -101,14 +102,10 @@ def speed() -> str:
     return page.table([*header, "our speed over the faster peer's"], rows)
 
 
-def _resident_mb() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) / 256
-
-
 def _latencies(runtime: str, name: str, folder: str) -> list[str]:
     x = _request(name, 1)
     load = _loader(runtime, name, folder, x)
-    before, start = _resident_mb(), time.perf_counter()
+    before, start = resident_mb(), time.perf_counter()
     (answer := load())(x)
     first, cells = time.perf_counter() - start, []
 
@@ -121,7 +118,7 @@ def _latencies(runtime: str, name: str, folder: str) -> list[str]:
         with ThreadPoolExecutor(callers) as pool:
             times = list(pool.map(timed, range(_REQUESTS)))
         cells.append(" / ".join(f"{ms:.1f}" for ms in np.percentile(times, [50, 99])))
-    return [*cells, f"{first:.2f}", f"{_resident_mb() - before:,.0f}"]
+    return [*cells, f"{first:.2f}", f"{resident_mb() - before:,.0f}"]
 
 
 def latency() -> str:

@@ -39,13 +39,13 @@ class Finding(NamedTuple):
             why = (
                 f"the {type_name(operation)} after it {why}"
                 if by_type
-                else f"{_name(operation)} {why}"
+                else f"{name_of(operation)} {why}"
             )
         return self.choice.route.noting(why).reason
 
     def row(self) -> Row:
         fused_with = (
-            self.choice.fused_with if self.choice.host is None else (_name(self.choice.host),)
+            self.choice.fused_with if self.choice.host is None else (name_of(self.choice.host),)
         )
         reason = self.reason() or ("no kernel of ours runs it here" if self.is_left else "")
         return Row(self.layer.name, self.choice.route.name, fused_with, reason)
@@ -87,12 +87,12 @@ class Report(list[Row]):
 
 def type_name(operation: object) -> str:
     if not isinstance(operation, keras.Operation):
-        return f"`{_name(operation)}`"
+        return f"`{name_of(operation)}`"
     # Not `__name__`, which the fused layer shares with Keras' own.
     return type(operation).__qualname__.rpartition(".")[2]
 
 
-def _name(callee: object) -> str:
+def name_of(callee: object) -> str:
     return str(getattr(callee, "name", None) or getattr(callee, "__name__", ""))
 
 

@@ -15,6 +15,9 @@ from keras_fastnorm import cgroups, notices
 _FILE = "libfastnorm.so"
 _ERRORS = {1: ValueError, 2: MemoryError}
 _INTEGERS, _FLOATS, _STRING = range(3)
+# As csrc/fastnorm.h numbers them.
+DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 4, "bool": 4}
+OTHER_DTYPE = 3
 
 # Some tensors' addresses, their shapes, and their dtypes' numbers.
 Buffers = tuple[Iterable[int], Sequence[tuple[int, ...]], Iterable[int]]

@@ -8,10 +8,6 @@ from typing import Any, NamedTuple
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.base import Launch
 
-# As csrc/fastnorm.h numbers them.
-_DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 4, "bool": 4}
-_OTHER_DTYPE = 3
-
 
 class Place(NamedTuple):
     buffer: int  # among those of a call, or -1
@@ -67,5 +63,5 @@ class Launches:
 
 
 def _buffers(tensors: list[Tensor]) -> library.Buffers:
-    dtypes = [_DTYPES.get(dtype, _OTHER_DTYPE) for _, _, dtype in tensors]
+    dtypes = [library.DTYPES.get(dtype, library.OTHER_DTYPE) for _, _, dtype in tensors]
     return [place.offset for place, _, _ in tensors], [shape for _, shape, _ in tensors], dtypes

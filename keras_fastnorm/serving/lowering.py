@@ -13,6 +13,7 @@ import numpy as np
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph import program
 from keras_fastnorm.graph.program import Program
+from keras_fastnorm.graph.summary import name_of
 from keras_fastnorm.graph.types import OBJECT, Node
 from keras_fastnorm.ops import launches
 from keras_fastnorm.ops.batch_norm import BatchNorm
@@ -112,7 +113,7 @@ def _as_a_list(tensors: list[Any]) -> Any:
 def _name(function: Any, node: Node) -> str:
     """Of the layer or the function that a `Call` runs."""
     callee = function.args[0] if isinstance(function, functools.partial) else function
-    return str(getattr(callee, "name", None) or getattr(callee, "__name__", node.op.name))
+    return name_of(callee) or node.op.name
 
 
 def _view(x: Any, shape: tuple[int, ...]) -> Any:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -46,12 +46,6 @@ class Operand(NamedTuple):
         if mask is not None or keras_api.get_mask(x) is not None:
             keras_api.set_mask(x, mask)
         return x
-
-
-class Step(Protocol):
-    inputs: Sequence[Slot]
-
-    def run(self, slots: Slots) -> None: ...
 
 
 class OtherShape(Exception):

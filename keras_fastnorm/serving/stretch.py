@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_fastnorm.native import sequences
 from keras_fastnorm.native.sequences import Place
-from keras_fastnorm.ops.base import Launch
+from keras_fastnorm.ops.base import PROLOGUE_INPUTS, Launch
 from keras_fastnorm.serving.plan import Slot, Slots
 
 _LINE = 64  # bytes
@@ -40,9 +40,9 @@ class Memory:
             found = None
         return found if found is not None and found.size >= size else np.empty(size, np.uint8)
 
-    def panels(self, weights: np.ndarray, *settings: Any) -> sequences.Panels:
+    def panels(self, weights: np.ndarray) -> sequences.Panels:
         """They last for as long as any plan has them."""
-        key = weights.ctypes.data, weights.shape, *settings
+        key = weights.ctypes.data, weights.shape
         return self._panels.setdefault(key, sequences.Panels(weights))
 
 
@@ -63,7 +63,7 @@ class Stretch:
             return place, x.shape, str(x.dtype)
 
         def panels(launch: Launch) -> sequences.Panels | None:
-            weights = launch.inputs[7] if launch.name == "conv" else None
+            weights = launch.inputs[PROLOGUE_INPUTS] if launch.name == "conv" else None
             return memory.panels(weights) if type(weights) is np.ndarray else None
 
         self.launches, self._memory = launches, memory  # which keep the constants alive

@@ -17,6 +17,7 @@ from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.graph import functions, guards
 from keras_fastnorm.graph.capture import Capture
 from keras_fastnorm.graph.program import Program
+from keras_fastnorm.graph.summary import name_of
 from keras_fastnorm.graph.types import OBJECT
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.serving import lowering
@@ -103,7 +104,7 @@ class Tape(Capture):
         result = super()._call_now(callee, *given, has_weights)
         tensors = [y for y in keras.tree.flatten(result) if y is not None]
         is_dynamic, holder = Operand in map(type, arguments), getattr(callee, "__self__", None)
-        name = str(getattr(callee, "name", None) or getattr(callee, "__name__", "a function"))
+        name = name_of(callee) or "a function"
         if isinstance(holder, keras.Variable) or any([callee is each for each in _IN_PLACE]):
             self._give_up("a `call` changes a variable or a tensor in place")
         elif any(getattr(x, "__closure__", None) for x in flat):

@@ -2,7 +2,6 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,6 +11,7 @@ from support import BACKEND, LOSS, assert_close, images, normal, randomize, resi
 from twins import padding
 
 from keras_fastnorm import FastNormCallback, Predictor, report
+from keras_fastnorm.tools.batch_size import memory
 
 
 def note(predictor):
@@ -158,7 +158,7 @@ def test_it_takes_only_a_built_model():
 
 def resident_mb():
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) / 256
+    return memory.resident_mb()
 
 
 @pytest.mark.parametrize(

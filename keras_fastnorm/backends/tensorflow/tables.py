@@ -50,13 +50,7 @@ KERNELS = kernels.joined(
             _small(conv_small.padded, conv_small.applies, note=f"{SMALL_MAP}: padded first"),
         ],
     },
-    native.table(
-        calls.apply,
-        calls.run,
-        lambda: library.require().isa,
-        "TensorFlow",
-        **_NATIVE,
-    ),
+    native.table(calls.apply, calls.run, lambda: library.require().isa, "TensorFlow", **_NATIVE),
     {
         BatchNorm: [
             Kernel(

@@ -59,8 +59,7 @@ def _is_eager(work: Any, here: Context) -> bool:
 
 _KERNELS = joined(
     native.table(
-        *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa),
-        "PyTorch",
+        *(partial(functions.apply, NATIVE_RUNS), _run_natively, binding.isa, "PyTorch"),
         unsupported=context.unsupported,
         **_NATIVE,
     ),

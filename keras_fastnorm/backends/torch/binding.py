@@ -15,8 +15,7 @@ from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.base import Attributes
 
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4, torch.bool: 4}
-_OTHER_DTYPE = 3
+_DTYPES = {getattr(torch, name): number for name, number in library.DTYPES.items()}
 
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
@@ -63,6 +62,6 @@ def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: A
     buffers: list[Any] = []
     # By `map`, since a step makes thousands of these.
     for tensors, address in ((dense, compat.address_to_read), (outputs, Tensor.data_ptr)):
-        dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(_OTHER_DTYPE))
+        dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(library.OTHER_DTYPE))
         buffers += [(map(address, tensors), [*map(_SHAPE, tensors)], dtypes)]
     core.call(name, buffers[0], buffers[1], attributes, absent)
