@@ -300,6 +300,34 @@ ISA_TEST(weight_gradients_of_huge_inputs_on_random_windows) {
   }
 }
 
+void check_clamp(const Conv& conv, int kind, fastnorm_activation activation) {
+  const int64_t channels = conv.groups * conv.channels, filters = conv.all_filters();
+  Floats x = uniform(conv.input_pixels() * channels, -1, 1, 1);
+  x[0] = kNan, x.back() = kInfinity;
+  const Floats w = uniform(conv.patch() * filters, -1, 1, 2);
+  FusionCase ops(1, conv.pixels(), filters, kind);
+  ops.elementwise.activation = activation;
+  Floats sums(conv.pixels() * filters), apart = sums, together = sums;
+  Sink plain(sums.data(), filters), fused(together.data(), filters, ops.elementwise);
+  CHECK(fused.is_idle() || fused.clamp(together.data()));
+  for (Sink* sink : {&plain, &fused})
+    conv_forward(conv, Source(x.data(), channels), w.data(), nullptr, *sink);
+  ops.source(sums).read_all(conv.pixels(), apart.data());
+  for (size_t i = 0; i < sums.size(); ++i)
+    CHECK(together[i] == apart[i] || (std::isnan(together[i]) && std::isnan(apart[i])));
+}
+
+ISA_TEST(an_epilogue_in_registers_gives_the_bits_of_a_separate_pass) {
+  const fastnorm_activation activations[] = {
+      kNoActivation, {"relu", 0, {}}, {"capped_relu", .5, {}}};
+  for (int width = 2; width <= 2 * kMaxLanes + 1; ++width) {
+    const Context context("width " + std::to_string(width));
+    const Window plain{width, width}, wide{width, width, 3, 1, 1};
+    check_clamp({1, 5, width, {}, {7, 7}, plain}, width % 4, activations[width % 3]);
+    check_clamp({1, 1, 1, {}, {3, 3, 3, 1, 1}, wide, width}, width % 4, activations[width % 3]);
+  }
+}
+
 ISA_TEST(depthwise_gives_the_same_bits_on_any_thread_count) {
   check_on_any_thread_count({3, 1, 1, {}, {40, 40, 3, 1, 1}, {41, 21, 3, 2, 1}, 19}, 9);
   check_on_any_thread_count({9, 1, 1, {}, {7, 7, 5, 1, 2}, {7, 7, 5, 1, 2}, 1030}, 0);

@@ -88,6 +88,7 @@ class FiniteCheck {
   void show(const float* sums, int64_t stride, int rows, int width) {
     if (needed_ && !active_isa().all_finite(sums, stride, rows, width)) passed_ = false;
   }
+  bool is_needed() const { return needed_; }
   bool passed() const { return passed_; }
 
  private:

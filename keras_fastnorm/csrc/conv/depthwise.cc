@@ -19,34 +19,40 @@ struct Span {
 };
 
 struct Axis {
+  Window window;
+  bool transposed;  // if so, the targets are the convolution's inputs
   int targets, sources, target_step, source_step;
-  std::vector<Span> singles;  // one for each target
 
-  // Transposed, the targets are the convolution's inputs.
-  Axis(const Window& w, bool transposed)
-      : targets(transposed ? w.inputs : w.outputs),
+  Axis(const Window& w, bool is_transposed)
+      : window(w),
+        transposed(is_transposed),
+        targets(transposed ? w.inputs : w.outputs),
         sources(transposed ? w.outputs : w.inputs),
         target_step(transposed ? w.stride : 1),
-        source_step(transposed ? 1 : w.stride) {
-    for (int target = 0; target < targets; ++target) {
-      Span& span = singles.emplace_back(Span{target, 1, {}, {}});
-      for (int k = 0; k < w.kernel; ++k) {
-        const int64_t at = transposed ? w.output(target, k) : w.input(target, k);
-        if (at < 0 || at >= sources) continue;
-        span.positions.push_back(k);
-        span.sources.push_back(static_cast<int>(at));
-      }
+        source_step(transposed ? 1 : w.stride) {}
+
+  // The span of that target alone. It reuses the span's memory.
+  void find(int target, Span& span) const {
+    span.first = target, span.count = 1;
+    span.positions.clear(), span.sources.clear();
+    for (int k = 0; k < window.kernel; ++k) {
+      const int64_t at = transposed ? window.output(target, k) : window.input(target, k);
+      if (at < 0 || at >= sources) continue;
+      span.positions.push_back(k);
+      span.sources.push_back(static_cast<int>(at));
     }
   }
 
   std::vector<Span> spans() const {
     std::vector<Span> merged;
+    Span single;
     for (int phase = 0; phase < std::min(target_step, targets); ++phase) {
       for (int64_t target = phase; target < targets; target += target_step) {
-        if (target != phase && merged.back().positions == singles[target].positions) {
+        find(static_cast<int>(target), single);
+        if (target != phase && merged.back().positions == single.positions) {
           ++merged.back().count;
         } else {
-          merged.push_back(singles[target]);
+          merged.push_back(single);
         }
       }
     }
@@ -76,9 +82,11 @@ class Strips {
     parallel_for(tasks(), [&](int64_t task) {
       Lines lines(source_, columns_.sources, conv_.rows.kernel);
       std::vector<Tap> taps;
+      Span down;
       for (int64_t row = tasks_.begin(task); row < tasks_.end(task); ++row) {
+        rows_.find(static_cast<int>(row % rows_.targets), down);
         for (const Span& span : spans_) {
-          const float* unread = find_taps(row, span, &lines, &taps);
+          const float* unread = find_taps(row, down, span, &lines, &taps);
           const Strip strip{taps.data(),
                             static_cast<int>(taps.size()),
                             span.count,
@@ -97,19 +105,19 @@ class Strips {
 
  private:
   int64_t task_rows() const {
-    constexpr int64_t kTaskPixels = 96, kMaxTasks = 128;
+    constexpr int64_t kTaskPixels = 96, kTaskElements = 1 << 13, kMaxTasks = 128;
     const int64_t rows = conv_.images * rows_.targets;
     // Whole images, where they are small and many: tasks then share no line.
     if (rows_.targets <= 28 && conv_.images >= 8) {
       return round_up(ceil_div(rows, kMaxTasks), rows_.targets);
     }
-    return std::max(kTaskPixels / width(), rows / kMaxTasks) + 1;
+    const int64_t row = int64_t{width()} * source_.channels();
+    return std::max(std::min(kTaskPixels / width(), kTaskElements / row), rows / kMaxTasks) + 1;
   }
 
   // Returns the source that is worth fetching beside them.
-  const float* find_taps(int64_t row, const Span& across, Lines* lines,
+  const float* find_taps(int64_t row, const Span& down, const Span& across, Lines* lines,
                          std::vector<Tap>* taps) const {
-    const Span& down = rows_.singles[row % rows_.targets];
     const int64_t top = row / rows_.targets * rows_.sources, channels = source_.channels();
     taps->clear();
     for (size_t i = 0; i < down.positions.size(); ++i) {
@@ -141,11 +149,14 @@ void convolve(const Conv& conv, const Source& source, bool transposed, const flo
   const Strips strips(conv, source, transposed);
   const int channels = static_cast<int>(source.channels());
   sink.open(strips.tasks());
-  strips.run([&](const Strip& strip, const float* sources, int64_t offset,
-                 int64_t) { kernel(strip, sources, weights, sink.y() + offset); },
-             [&](int64_t offset, int64_t task) {
-               sink.finish(sink.y() + offset, channels, strips.width(), channels, task);
-             });
+  const bool clamps = static_cast<bool>(sink.clamp(sink.y()));
+  strips.run(
+      [&](const Strip& strip, const float* sources, int64_t offset, int64_t) {
+        kernel(strip, sources, weights, sink.clamp(sink.y() + offset), sink.y() + offset);
+      },
+      [&](int64_t offset, int64_t task) {
+        if (!clamps) sink.finish(sink.y() + offset, channels, strips.width(), channels, task);
+      });
 }
 
 // With several filters for each channel, they each get a copy of it.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conv/table.h"
-#include "core/simd.h"
+#include "fusion/clamp_loops.h"
 
 namespace fastnorm {
 namespace {
@@ -23,7 +23,7 @@ FASTNORM_INLINE void fetch_next(const Strip& s, const float* target, int64_t fro
 // Pixels side by side share each load of a weight, and hide the latency of each other's sums.
 template <int Pixels>
 FASTNORM_INLINE void weigh_pixels(const Strip s, int first, const float* source,
-                                  const float* weights, float* target) {
+                                  const float* weights, const Clamp clamp, float* target) {
   const int64_t from = first * s.source_step, to = first * s.target_step;
   for_each_vector(s.channels, [&](int c, int n) FASTNORM_LAMBDA {
     fetch_next<Pixels>(s, target, from, to, c);
@@ -36,16 +36,20 @@ FASTNORM_INLINE void weigh_pixels(const Strip s, int first, const float* source,
         sums[p] = mul_add(load(x + p * s.source_step, n), weight, sums[p]);
       }
     }
+    if (clamp) apply(clamp, sums, c, n, to + c, s.target_step);
 #pragma GCC unroll 8
     for (int p = 0; p < Pixels; ++p) store(target + (to + p * s.target_step + c), sums[p], n);
   });
 }
 
-void weigh_taps(const Strip& strip, const float* source, const float* weights, float* target) {
+void weigh_taps(const Strip& strip, const float* source, const float* weights, const Clamp& clamp,
+                float* target) {
   int p = 0;
-  for (; p + 4 <= strip.pixels; p += 4) weigh_pixels<4>(strip, p, source, weights, target);
-  if (p + 2 <= strip.pixels) weigh_pixels<2>(strip, p, source, weights, target), p += 2;
-  if (p < strip.pixels) weigh_pixels<1>(strip, p, source, weights, target);
+  const auto take = [&](auto count) FASTNORM_LAMBDA {
+    for (; p + count.kValue <= strip.pixels; p += count.kValue)
+      weigh_pixels<count.kValue>(strip, p, source, weights, clamp, target);
+  };
+  take(Constant<6>{}), take(Constant<4>{}), take(Constant<2>{}), take(Constant<1>{});
 }
 
 // The pixels' gradients stay in registers while the taps go by.

@@ -15,10 +15,16 @@ constexpr int64_t kBlockPixels = 192, kBlockRows = 192;
 // Whether its weights take longer to read than to use. Each task then packs its own as it goes.
 // With no patches to copy again for each task, that already pays for much smaller weights: panels
 // that one thread packs for all have to travel between their caches.
+// Weights that are kept need no packing, so the threads split whichever operand is larger.
 bool has_few_pixels(const Conv& conv) {
   const int64_t images = conv.pixels() * (conv.channels + conv.filters);
-  const int64_t least = is_pointwise(conv) ? images / 8 : 2 * images;
+  const int64_t least = !is_pointwise(conv) ? 2 * images : conv.panels ? images : images / 8;
   return conv.pixels() <= 256 && conv.patch() * conv.filters > least;
+}
+
+// To fetch images that the last layer has left in the cache would only slow the product down.
+bool is_in_cache(const Conv& conv) {
+  return conv.groups * conv.pixels() * (conv.channels + conv.filters) < 3 << 16;
 }
 
 void multiply(const Conv& conv, const Product& product) {
@@ -50,8 +56,9 @@ class Forward {
         check_(check),
         depths_(Cut::at_most(conv.patch(), kBlockDepth, 1)),
         few_(has_few_pixels(conv)),
-        pixels_(few_ ? Cut(conv.pixels(), 1, 1)
-                     : cut_pixels(conv.pixels(), y.sink.takes_moments() ? 16 : tasks())),
+        pixels_(few_                     ? Cut(conv.pixels(), 1, 1)
+                : y.sink.takes_moments() ? cut_pixels(conv.pixels(), 16, 1)
+                                         : cut_pixels(conv.pixels(), tasks(), thread_count())),
         columns_(few_ ? cut_filters(conv.filters)
                       : for_all_threads(conv.filters, ceil_div(conv.filters, kBlockColumns),
                                         kColumnUnit, pixels_.count)),
@@ -83,8 +90,10 @@ class Forward {
 
  private:
   static int64_t tasks() { return 8 * thread_count(); }
-  static Cut cut_pixels(int64_t pixels, int64_t tasks) {
-    return Cut::at_most(pixels, std::clamp<int64_t>(pixels / tasks, 48, kBlockPixels), kRowUnit);
+  // A few blocks leave a thread idle for long, unless each thread gets as many.
+  static Cut cut_pixels(int64_t pixels, int64_t tasks, int64_t threads) {
+    const int64_t blocks = ceil_div(pixels, std::clamp<int64_t>(pixels / tasks, 48, kBlockPixels));
+    return Cut(pixels, blocks < threads ? blocks : blocks / threads * threads, kRowUnit);
   }
 
   static Cut cut_filters(int64_t filters) {
@@ -175,12 +184,17 @@ class Forward {
         if (ends && y_.sink.residual(product.out)) {
           product.ahead[2] = {y_.sink.residual(product.out), stride, count, product.columns};
         }
+        if (is_in_cache(conv_)) std::fill_n(product.ahead, 3, Region{});
         if (few_ && depth + 1 < depths_.count)
           product.ahead[0] = region(weights, depth + 1, column);
+        // The check must see the sums before an activation hides an infinity.
+        const bool may_clamp = ends && !conv_.tile && !check_.is_needed();
+        product.clamp = may_clamp ? y_.sink.clamp(product.out) : Clamp{};
         multiply(conv_, product);
         if (depth + 1 == depths_.count)
           check_.show(product.out, product.out_stride, count, product.columns);
-        if (ends) y_.sink.finish(product.out, stride, count, product.columns, run);
+        if (ends && !product.clamp)
+          y_.sink.finish(product.out, stride, count, product.columns, run);
         for (Region& fetched : product.ahead) fetched = {};
       }
     }

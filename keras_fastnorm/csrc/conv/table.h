@@ -40,8 +40,9 @@ struct WinogradKernels {
 };
 
 struct ConvLoops {
-  // For each pixel and channel, target = the sum over taps of source * weight.
-  void (*weigh_taps)(const Strip&, const float* source, const float* weights, float* target);
+  // For each pixel and channel, target = clamp(the sum over taps of source * weight).
+  void (*weigh_taps)(const Strip&, const float* source, const float* weights, const Clamp&,
+                     float* target);
   // For each tap and channel, sums[weight] += the sum over pixels of source * target.
   void (*correlate_taps)(const Strip&, const float* source, const float* target, float* sums);
   WinogradKernels winograd;

@@ -4,9 +4,11 @@
 // Tensors in this folder are float32, and seen as [pixels, channels].
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/scratch.h"
+#include "fusion/clamp.h"
 #include "norm/table.h"
 
 namespace fastnorm {
@@ -30,12 +32,15 @@ class ElementwiseKernel {
   bool is_costly() const { return kernels_.is_costly; }
   // The rows start at channel `left`.
   void run(ElementwiseRows rows, int64_t left) const;
+  // The same work from channel `left` on, if it has that form.
+  Clamp as_clamp(int64_t left, const float* residual) const;
 
  private:
   const NormKernels& kernels_;
   const float parameter_;
   const int64_t length_;
   const bool idle_;
+  const std::optional<std::pair<float, float>> bounds_;  // if the activation only clamps
   std::vector<float> tables_;
 };
 

@@ -28,6 +28,10 @@ class Sink {
   void open(int64_t parts);
   // Once for each element of y: `width` channels of `count` pixels, `stride` floats apart.
   void finish(float* first, int64_t stride, int count, int width, int64_t part);
+  // If it is set, a kernel may apply it to the elements from `first` on, in place of `finish`.
+  Clamp clamp(const float* first) const {
+    return takes_moments() ? Clamp{} : kernel_.as_clamp((first - y_) % channels_, residual(first));
+  }
   // The sums of y and of y^2 so far. With them, `rewind` lets later elements be finished again.
   std::vector<double> totals();
   void rewind(const std::vector<double>& totals);

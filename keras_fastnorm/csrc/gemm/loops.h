@@ -1,6 +1,7 @@
 // The matrix product in float32, over one block. table.h gives its formula.
 #pragma once
 
+#include "fusion/clamp_loops.h"
 #include "gemm/fetcher.h"
 
 namespace fastnorm {
@@ -61,9 +62,9 @@ FASTNORM_INLINE void multiply_panel(const Product& p, const float* a, int column
   const int64_t across = Transposed ? 1 : p.a_stride, along = Transposed ? p.a_stride : 1;
   const int64_t stride = p.out_stride;
   const float* b = p.panels + int64_t{column} * p.depth;
-  Vec sums[Rows][Vectors] = {};
+  Vec sums[Vectors][Rows] = {};
   for (int left = p.depth; left > 0; left -= kStepDepth) {
-    fetchers[0].step(), fetchers[1].step(), fetchers[2].step();
+    if (fetchers) fetchers[0].step(), fetchers[1].step(), fetchers[2].step();
 #pragma GCC unroll 2
     for (int k = left < kStepDepth ? left : kStepDepth; k > 0;
          --k, a += along, b += kPanelColumns) {
@@ -72,21 +73,23 @@ FASTNORM_INLINE void multiply_panel(const Product& p, const float* a, int column
       for (int i = 0; i < Rows; ++i) {
         const Vec factor = splat(a[i * across]);
 #pragma GCC unroll 2
-        for (int v = 0; v < Vectors; ++v) sums[i][v] = mul_add(factor, right[v], sums[i][v]);
+        for (int v = 0; v < Vectors; ++v) sums[v][i] = mul_add(factor, right[v], sums[v][i]);
       }
     }
   }
   const float* start = p.start;
   const int64_t start_stride = p.start_stride;
   if (start) start += start_stride ? out - p.out : column;
-#pragma GCC unroll 12
-  for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 2
-    for (int v = 0; v < Vectors; ++v) {
-      const int n = v + 1 < Vectors ? kLanes : columns - v * kLanes;
-      if (start) sums[i][v] += load(start + i * start_stride + v * kLanes, n);
-      store(out + i * stride + v * kLanes, sums[i][v], n);
+  for (int v = 0; v < Vectors; ++v) {
+    const int n = v + 1 < Vectors ? kLanes : columns - v * kLanes, j = v * kLanes;
+    if (start) {
+#pragma GCC unroll 12
+      for (int i = 0; i < Rows; ++i) sums[v][i] += load(start + i * start_stride + j, n);
     }
+    if (!Transposed && p.clamp) apply(p.clamp, sums[v], column + j, n, out - p.out + j, stride);
+#pragma GCC unroll 12
+    for (int i = 0; i < Rows; ++i) store(out + i * stride + j, sums[v][i], n);
   }
 }
 
@@ -112,7 +115,8 @@ template <bool Transposed>
 void multiply_all(const Product p) {
   const int steps =
       pieces(p.rows, kPanelRows) * pieces(p.columns, kPanelColumns) * pieces(p.depth, kStepDepth);
-  Fetcher f[] = {{p.ahead[0], steps}, {p.ahead[1], steps}, {p.ahead[2], steps}};
+  Fetcher all[] = {{p.ahead[0], steps}, {p.ahead[1], steps}, {p.ahead[2], steps}};
+  Fetcher* const f = p.ahead[0].rows || p.ahead[1].rows || p.ahead[2].rows ? all : nullptr;
   int row = 0;
   for (; row + kPanelRows <= p.rows; row += kPanelRows)
     multiply_rows<kPanelRows, Transposed>(p, row, f);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/isa.h"
+#include "fusion/clamp.h"
 
 namespace fastnorm {
 
@@ -23,7 +24,7 @@ struct Region {
   int rows, width;
 };
 
-// out = start + a * b, where b has been packed into `panels`.
+// out = clamp(start + a * b), where b has been packed into `panels`.
 struct Product {
   const float *a, *panels;
   const float* start;  // null; one row, with a stride of 0; or `out`
@@ -32,6 +33,7 @@ struct Product {
   int rows, depth, columns;
   bool transposed;  // whether a is stored as [depth, rows]
   Region ahead[3];  // needed soon, and fetched from memory meanwhile
+  Clamp clamp;      // not with `transposed`, nor for a RoundedTile
 };
 
 struct GemmLoops {
