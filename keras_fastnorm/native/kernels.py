@@ -27,6 +27,7 @@ from keras_fastnorm.ops.tensors import usual
 # Launches an op on its inputs under the backend's autograd, and gives its outputs.
 Apply = Callable[..., Sequence[Any]]
 _FEW_ROWS = "the framework's product is faster for so few rows"
+_TOO_SMALL = "PyTorch's own product is faster for so small a layer"
 _MOST_TAPS = 256  # a byte tells which one was the maximum
 
 
@@ -99,7 +100,10 @@ def slower_product(node: Node, isa: str, rival: str) -> str:
     if isinstance(op, Recurrent):
         return _FEW_ROWS if rows < 8 and is_large else ""
     if isinstance(op, Head) or op.layout == "matrix":
-        return _FEW_ROWS if rows < (8 if is_large else 96) else ""
+        if rows < (8 if is_large else 96):
+            return _FEW_ROWS
+        is_brief = isinstance(op, Conv) and _is_brief(rows, *node.inputs[1].shape)
+        return _TOO_SMALL if rival == "PyTorch" and is_brief else ""
     # We copy each input once for every tap, and that takes enough filters to pay for it. With one
     # group and a stride of 1, a convolution with few filters runs as a transposed one instead.
     *size, channels, filters = node.inputs[1].shape
@@ -107,3 +111,8 @@ def slower_product(node: Node, isa: str, rival: str) -> str:
     copies = groups > 1 or (op.layout != "transposed" and any(a.stride > 1 for a in op.axes))
     is_slower = rival and copies and filters // groups < 16 and math.prod(size) > 1
     return f"{rival}'s kernels are faster for this shape" if is_slower else ""
+
+
+def _is_brief(rows: int, inputs: int, outputs: int) -> bool:
+    """Whether a dense layer ends too soon for our kernels to make up for their eager launches."""
+    return rows * inputs * outputs < 2**26 and rows * (inputs + outputs) < 2**19

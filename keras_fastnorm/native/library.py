@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.metadata
 import itertools
+import struct
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,11 +26,9 @@ Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...]
 Attributes = tuple[tuple[str, Value], ...]
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        *(("data", ctypes.c_void_p), ("shape", ctypes.POINTER(ctypes.c_int64))),
-        *(("rank", ctypes.c_int32), ("dtype", ctypes.c_int32)),
-    )
+# A fastnorm_tensor: the addresses of its data and of its sizes, its rank and its dtype. Packing
+# these takes a third of the time that ctypes' own structures would.
+_TENSOR = struct.Struct("PPii")
 
 
 class _Attribute(ctypes.Structure):
@@ -42,8 +41,8 @@ class _Attribute(ctypes.Structure):
 class CLaunch(ctypes.Structure):
     _fields_ = (
         ("kernel", ctypes.c_char_p),
-        *(("inputs", ctypes.POINTER(_Tensor)), ("input_count", ctypes.c_int64)),
-        *(("outputs", ctypes.POINTER(_Tensor)), ("output_count", ctypes.c_int64)),
+        *(("inputs", ctypes.c_char_p), ("input_count", ctypes.c_int64)),
+        *(("outputs", ctypes.c_char_p), ("output_count", ctypes.c_int64)),
         *(("attributes", ctypes.POINTER(_Attribute)), ("attribute_count", ctypes.c_int64)),
         ("absent", ctypes.c_uint32),
     )
@@ -156,12 +155,17 @@ class Library:
 def c_launch(
     name: str, inputs: Buffers, outputs: Buffers, attributes: Attributes, absent: int
 ) -> CLaunch:
+    """It points to memory that lives only as long as this very object."""
     lists: list[Any] = []
+    held: list[Any] = []
     for addresses, shapes, dtypes in (inputs, outputs):
-        count, sizes = len(shapes), map(_sizes, shapes)
-        tensors: Any = zip(addresses, sizes, map(len, shapes), dtypes, strict=True)
-        lists += (_Tensor * count)(*tensors), count
-    return CLaunch(name.encode(), *lists, *_attribute_array(attributes), absent)
+        sizes = [*map(_sizes, shapes)]
+        fields = addresses, map(ctypes.addressof, sizes), map(len, shapes), dtypes
+        lists += b"".join(map(_TENSOR.pack, *fields)), len(shapes)
+        held += sizes
+    launch = CLaunch(name.encode(), *lists, *_attribute_array(attributes), absent)
+    launch.sizes = held
+    return launch
 
 
 def failure(status: int, error: Any) -> Exception:

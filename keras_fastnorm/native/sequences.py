@@ -44,7 +44,7 @@ class Launches:
         self, launches: Sequence[tuple[Launch, list[Tensor], list[Tensor], Panels | None]]
     ) -> None:
         """Each with its inputs and its outputs."""
-        self._c, self._panels = library.require().c, [each[3] for each in launches]
+        self._c, self._held = library.require().c, list[Any]()
         self._all = (_Planned * len(launches))()
         for index, (launch, inputs, outputs, panels) in enumerate(launches):
             own = library.c_launch(
@@ -53,6 +53,7 @@ class Launches:
             buffers = [place.buffer for place, _, _ in (*inputs, *outputs)]
             array = (ctypes.c_int32 * len(buffers))(*buffers)
             self._all[index] = _Planned(own, array, panels and panels.address)
+            self._held += own, panels
 
     def run(self, addresses: Sequence[int]) -> None:
         """Of the buffers. Like any call through ctypes, it lets go of the GIL."""

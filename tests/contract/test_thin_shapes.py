@@ -36,3 +36,12 @@ def test_the_choice_goes_by_the_shape(make, shape, is_ours):
         is_ours,
         not is_ours,
     )
+
+
+@pytest.mark.parametrize(("rows", "is_small"), [(128, True), (2**14, False)])
+def test_pytorch_keeps_a_small_dense_layer(rows, is_small):
+    model = convert(keras.Sequential([keras.Input((16,)), layers.Dense(16)]))
+    forward_backward(model, [normal((rows, 16))], training=True)
+    (row,) = report(model).layers
+    is_left = is_small and BACKEND == "torch"
+    assert (row.route == "stock", "so small a layer" in row.reason) == (is_left, is_left)
