@@ -13,6 +13,7 @@ from keras_fastnorm.compat import copy_api, graph_api, hub_api, keras_api
 from keras_fastnorm.patching.convert import Depth, convert, trusted
 from keras_fastnorm.serving.lowering import Lowering
 from keras_fastnorm.serving.plan import FrameworkCall, OtherShape, Plan, type_of
+from keras_fastnorm.serving.stretch import Stretch
 from keras_fastnorm.serving.tape import Tape
 from keras_fastnorm.tools.to_stock import Copier
 
@@ -95,7 +96,7 @@ class Predictor:
                 f"Keras' own `predict_on_batch`, since {why}" if why else "it has not been called"
             )
         names = [step.name for step in self._last.steps if isinstance(step, FrameworkCall)]
-        count = len(self._last.steps) - len(names)
+        count = sum(isinstance(step, Stretch) for step in self._last.steps)
         listed = f" ({', '.join(list(dict.fromkeys(names))[:8])})" * bool(names)
         return f"{count} native and {len(names)} of the framework's calls{listed}"
 

@@ -63,7 +63,8 @@ def compile_calls(key: Key) -> Program:
     graph, reasons = _with_stock_calls(
         passes.optimize(graph, target), recorded, stock_calls, target
     )
-    return program.bind(graph, target, reasons)._replace(raw=frozenset(raw), has_casts=has_casts)
+    bound = program.bind(graph, target, reasons)
+    return bound._replace(raw=frozenset(raw), has_casts=has_casts, recorded=recorded.nodes)
 
 
 def _build(key: Key) -> tuple[Graph, list[Node]]:

@@ -28,6 +28,7 @@ class Program(NamedTuple):
     notable: tuple[int, ...]  # the calls that a pass has named, or has given a reason
     raw: frozenset[int] = frozenset()  # as the precision pass found them
     has_casts: bool = False  # whether that pass changed anything
+    recorded: tuple[Node, ...] = ()  # as they were read, before any pass
 
     def __str__(self) -> str:
         return "\n".join(f"{step.node}  # {step.route}" for step in self.steps)

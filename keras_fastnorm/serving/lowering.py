@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph import program
 from keras_fastnorm.graph.program import Program
 from keras_fastnorm.graph.summary import name_of
@@ -18,10 +17,12 @@ from keras_fastnorm.graph.types import OBJECT, Node
 from keras_fastnorm.ops import launches
 from keras_fastnorm.ops.batch_norm import BatchNorm
 from keras_fastnorm.ops.call import Call, is_call
+from keras_fastnorm.ops.concatenate import Concatenate
 from keras_fastnorm.ops.dropout import Draw, Dropout
 from keras_fastnorm.ops.moving_average import MovingAverage
 from keras_fastnorm.ops.reshape import Rearrange, Reshape
-from keras_fastnorm.serving.plan import FrameworkCall, Operand, Slot
+from keras_fastnorm.serving import light_calls
+from keras_fastnorm.serving.plan import FrameworkCall, Operand, Slot, as_array
 from keras_fastnorm.serving.stretch import Memory, Planned, Stretch
 
 
@@ -35,6 +36,8 @@ class Lowering:
     def steps(self, found: Program, values: dict[int, Any], indices: Iterator[int]) -> list[Any]:
         """`values` has the inputs by their ids, and gets the rest. `indices` numbers new slots."""
         work: list[Any] = []
+        # No kernel takes a concatenation, so the program has Keras' own call in its place.
+        joins = {n.call: n for n in found.recorded if isinstance(n.op, Concatenate)}
         for step in found.steps:
             node, inputs = step.node, [x and values[x.id] for x in step.node.inputs]
             run = functools.partial(program.run_node, node, step.forward)
@@ -49,7 +52,8 @@ class Lowering:
                 else:
                     name = getattr(node.op, "function", "") or _name(inputs[0], node)
                     given = [Operand(x) if type(x) is Slot else _tensor(x) for x in inputs]
-                    work.append(FrameworkCall(run, name, given, _as_a_list, outputs, self.lock))
+                    call = FrameworkCall(run, name, given, _as_a_list, outputs, self.lock)
+                    work.append(light_calls.of_node(joins.get(node.call, node), call))
             values.update(zip([y.id for y in node.outputs], outputs, strict=True))
         results = [values[y.id] for y in found.graph.outputs]
         return self._grouped(work, {y.index for y in results if type(y) is Slot})
@@ -60,7 +64,7 @@ class Lowering:
         for kind, group in itertools.groupby(reversed(work), type):
             after, kept = set(wanted), []
             for each in group:
-                if kind is FrameworkCall or any(y.index in wanted for y in each.outputs):
+                if kind is not Planned or any(y.index in wanted for y in each.outputs):
                     wanted |= {x.index for x in each.inputs}
                     kept.append(each)
             if kind is Planned and kept:
@@ -92,14 +96,6 @@ def lowers(found: Program) -> bool:
     sizes = [n for node in nodes for y in node.outputs if y.dtype != OBJECT for n in y.shape]
     changes = any(isinstance(node.op, MovingAverage | Draw) for node in nodes)
     return not changes and all(isinstance(n, int) for n in sizes)
-
-
-def as_array(constant: Any) -> np.ndarray:
-    """For float32 it shares the tensor's memory, so a weight has one address in all plans."""
-    (tensor,) = keras_api.tensors_of([constant])
-    if keras.backend.standardize_dtype(tensor.dtype) != "float32":
-        return np.asarray(keras.ops.convert_to_numpy(tensor), order="C")
-    return np.asarray(tensor.detach() if hasattr(tensor, "detach") else tensor, order="C")
 
 
 def _tensor(value: Any) -> Any:

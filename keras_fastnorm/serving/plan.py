@@ -52,6 +52,14 @@ class OtherShape(Exception):
     """A result's shape has turned out to depend on the input's values."""
 
 
+def as_array(constant: Any) -> np.ndarray:
+    """For float32 it shares the tensor's memory, so a weight has one address in all plans."""
+    (tensor,) = keras_api.tensors_of([constant])
+    if keras.backend.standardize_dtype(tensor.dtype) != "float32":
+        return np.asarray(keras.ops.convert_to_numpy(tensor), order="C")
+    return np.asarray(tensor.detach() if hasattr(tensor, "detach") else tensor, order="C")
+
+
 def with_masks(result: Any) -> list[Any]:
     """A result's tensors, and then their masks."""
     tensors = [y for y in keras.tree.flatten(result) if y is not None]

@@ -20,9 +20,17 @@ from keras_fastnorm.graph.program import Program
 from keras_fastnorm.graph.summary import name_of
 from keras_fastnorm.graph.types import OBJECT
 from keras_fastnorm.ops.kernels import Context
-from keras_fastnorm.serving import lowering
-from keras_fastnorm.serving.lowering import Lowering, as_array
-from keras_fastnorm.serving.plan import FrameworkCall, Operand, Plan, Slot, type_of, with_masks
+from keras_fastnorm.serving import light_calls, lowering
+from keras_fastnorm.serving.lowering import Lowering
+from keras_fastnorm.serving.plan import (
+    FrameworkCall,
+    Operand,
+    Plan,
+    Slot,
+    as_array,
+    type_of,
+    with_masks,
+)
 
 _IN_PLACE = operator.attrgetter("iadd", "isub", "imul", "itruediv", "ipow", "imatmul", "iand")(
     operator
@@ -112,7 +120,8 @@ class Tape(Capture):
         elif tensors and None not in map(type_of, tensors):
             if is_dynamic or not functions.is_known(callee):
                 outputs, lock = self._register(with_masks(result)), self._shared.lock
-                self._steps.append(FrameworkCall(callee, name, arguments, pack, outputs, lock))
+                call = FrameworkCall(callee, name, arguments, pack, outputs, lock)
+                self._steps.append(light_calls.of_layer(callee, call))
         elif any(map(keras.ops.is_tensor, tensors)) and callee is not keras.ops.shape:
             self._give_up("a layer gives something else than dense tensors of numbers")
         elif is_dynamic and not _is_harmless(callee, holder, result):

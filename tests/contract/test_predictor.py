@@ -72,6 +72,29 @@ def test_a_text_model_follows_each_requests_own_mask():
     assert "of the framework's calls" in note(check(keras.Model(tokens, x), *batches))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_an_embedding_a_concatenation_and_a_softmax_need_no_framework(dtype):
+    tokens = keras.Input((5,), dtype=dtype)
+    x = layers.Embedding(9, 8)(tokens)
+    x = layers.Concatenate()([layers.Dense(4)(x), x])
+    model = keras.Model(tokens, layers.Dense(3, "softmax")(x))
+    ids = (np.arange(10).reshape(2, 5) * 0.9).astype(dtype)
+    assert "and 0 of the framework's calls" in note(check(model, ids, ids[::-1]))
+
+
+@pytest.mark.parametrize("wrong", [-1, 9])
+def test_an_id_out_of_range_gets_the_backends_own_answer(wrong):
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), layers.Embedding(9, 8)])
+    predictor, ids = check(model, np.int32([[1]])), np.int32([[wrong]])
+    try:
+        expected = model.predict_on_batch(ids)
+    except Exception:
+        with pytest.raises(ValueError, match="Expected inputs"):
+            predictor(ids)
+    else:
+        np.testing.assert_array_equal(predictor(ids), expected)
+
+
 class Subclassed(keras.Model):
     def __init__(self, after):
         super().__init__()
