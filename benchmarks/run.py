@@ -34,6 +34,7 @@ SECTIONS = {
     "recurrent": "recurrent:steps",
     "lengths": "recurrent:lengths",
     "small": "recurrent:small",
+    "estimates": "estimates:table",
     "product": "products:rivals",
     "shapes": "shapes:sweep",
     "threads": "threads:shares",

@@ -15,7 +15,7 @@ from keras_fastnorm import FastNormCallback
 WORDS, EPOCH_STEPS = 10_000, 40
 
 
-def _task(stack: list[Any], shape: tuple[int, ...], classes: int, words: int = 0) -> Task:
+def task(stack: list[Any], shape: tuple[int, ...], classes: int, words: int = 0) -> Task:
     rng = np.random.default_rng(0)
     x = rng.integers(1, words, shape, np.int32) if words else rng.standard_normal(shape, np.float32)
     model = keras.Sequential([keras.Input(shape[1:], dtype=x.dtype), *stack, layers.Dense(classes)])
@@ -24,12 +24,12 @@ def _task(stack: list[Any], shape: tuple[int, ...], classes: int, words: int = 0
 
 def lstm(batch: int = 32, steps: int = 200, units: int = 64) -> Task:
     both = [layers.Bidirectional(layers.LSTM(units, return_sequences=not n)) for n in range(2)]
-    return _task([layers.Embedding(WORDS, 2 * units), *both], (batch, steps), 2, WORDS)
+    return task([layers.Embedding(WORDS, 2 * units), *both], (batch, steps), 2, WORDS)
 
 
 def gru(batch: int = 64, steps: int = 120, units: int = 128) -> Task:
     stack = [layers.GRU(units, return_sequences=True), layers.GRU(units)]
-    return _task(stack, (batch, steps, 14), 2)
+    return task(stack, (batch, steps, 14), 2)
 
 
 def table(batch: int, units: int = 256) -> Task:
@@ -37,14 +37,14 @@ def table(batch: int, units: int = 256) -> Task:
     for width in (units, units, units // 2):
         stack += [layers.Dense(width), layers.BatchNormalization(), layers.ReLU()]
         stack.append(layers.Dropout(0.2))
-    return _task(stack, (batch, 64), 2)
+    return task(stack, (batch, 64), 2)
 
 
 def digits(batch: int, units: int = 32) -> Task:
     stack = []
     for filters in (units, 2 * units):
         stack += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
-    return _task([*stack, layers.Flatten(), layers.Dropout(0.5)], (batch, 28, 28, 1), 10)
+    return task([*stack, layers.Flatten(), layers.Dropout(0.5)], (batch, 28, 28, 1), 10)
 
 
 def step(name: str, fused: bool, **sizes: int) -> Callable[[], float]:

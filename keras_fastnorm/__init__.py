@@ -1,4 +1,6 @@
-"""Fused norms, convolutions and optimizer steps for Keras 3: the same results, faster."""
+"""Fused kernels for Keras 3 models: the same results, faster."""
+
+import importlib.metadata as _metadata
 
 from keras_fastnorm.callbacks import FastNormCallback
 from keras_fastnorm.graph.report import report
@@ -12,6 +14,11 @@ from keras_fastnorm.tools.fold import fold
 from keras_fastnorm.tools.recalibration import recalibrate
 from keras_fastnorm.tools.timing.live import benchmark
 from keras_fastnorm.tools.to_stock import to_stock
+
+try:
+    __version__ = _metadata.version("keras-fastnorm")
+except _metadata.PackageNotFoundError:  # a checkout that has not been installed
+    __version__ = "0+unknown"
 
 __all__ = [
     "FastNormCallback",

@@ -1,8 +1,6 @@
 """The one line that a user adds to `fit`."""
 
 import collections
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,13 +8,13 @@ import keras
 from keras_fastnorm import auto_precision, cudnn, hardware, notices, runtime
 from keras_fastnorm.compat import keras_api, optimizer_api
 from keras_fastnorm.graph import reading, report
-from keras_fastnorm.patching import format_1, half_precision, held_optimizers, traces, undo_log
+from keras_fastnorm.patching import format_1, half_precision, held_optimizers, traces
 from keras_fastnorm.patching.convert import capture_only, convert, trusted
 from keras_fastnorm.patching.optimizer import fuse
 
 _KINDS = {
     name: tuple(cls for cls in reading.WITH_KERNELS if part in cls.__name__)
-    for name, part in (("convolutions", "Conv"), ("norms", "Norm"))
+    for name, part in (("convolutions", "Conv"), ("dense layers", "Dense"), ("norms", "Norm"))
 } | {"recurrent layers": (keras.layers.RNN,)}
 _AS_CASTS = ("float32", "mixed_float16", "mixed_bfloat16")
 
@@ -58,7 +56,7 @@ class FastNormCallback(keras.callbacks.Callback):
         self._conv_workspace_mb = conv_workspace_mb
         self._convert = convert
         self._fuse_optimizer = fuse_optimizer
-        self._waiting: Callable[[], None] | None = None
+        self._waiting: tuple[keras.Model, list[str]] | None = None  # with the notes for its line
 
     def set_model(self, model: keras.Model) -> None:
         # Not in on_train_begin: by then the step is made, and BackupAndRestore may have loaded.
@@ -77,17 +75,39 @@ class FastNormCallback(keras.callbacks.Callback):
             changed |= any([fuse(optimizer, lasting=False) for optimizer in optimizers])
         if changed:
             traces.forget(model)
-        # On TensorFlow, a model with no Input is built in its first step. One whose `train_step`
-        # calls only its parts, as a GAN's does, never is.
-        self._waiting = functools.partial(self._announce, model, notes)
-        if type(model).call is keras.Model.call:
-            self._waiting()
-        else:
-            undo_log.when_built(model, "callback", self._waiting)
+        self._waiting = model, notes
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._announce_after("train_function")
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._announce_after("test_function")
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._announce_after("predict_function")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._waiting:
-            self._waiting()
+        """A custom loop may take its steps without Keras' functions."""
+        self._announce()
+
+    def _announce_after(self, name: str) -> None:
+        """The line tells what the first step ran. It comes before the progress bar is drawn.
+
+        An `on_train_batch_end` would make Keras wait for the device after every step.
+        """
+        model = self._waiting[0] if self._waiting else None
+        step = getattr(model, name, None)
+        # A custom loop, which never calls it, would pile up a wrapper for each batch.
+        if step is None or getattr(step, "__module__", "") == __name__:
+            return
+
+        def first_step(*args: Any) -> Any:
+            setattr(model, name, step)
+            results = step(*args)
+            self._announce()
+            return results
+
+        setattr(model, name, first_step)
 
     def _set_precision(self, model: keras.Model, notes: list[str]) -> bool:
         """Returns whether anything changed."""
@@ -114,8 +134,10 @@ class FastNormCallback(keras.callbacks.Callback):
         captured = not self._convert and capture_only(model)
         return half_precision.install(model, policy, only_training=automatic) or captured
 
-    def _announce(self, model: keras.Model, notes: list[str]) -> None:
-        self._waiting = None
+    def _announce(self) -> None:
+        if not self._waiting:
+            return
+        (model, notes), self._waiting = self._waiting, None
         state = half_precision.state_of(model)
         if state and state.given_up:
             notes.append(f"The precision is left alone, since {state.given_up}.")
@@ -160,7 +182,11 @@ def _summary(model: keras.Model) -> str:
     if optimizer is not None and (is_ours or held_optimizers.is_scaled(optimizer)):
         parts[0] += " with loss scaling"
     counts: dict[str, collections.Counter[str]] = {name: collections.Counter() for name in _KINDS}
-    for found in report.findings_of(model):
+    findings = report.findings_of(model)
+    counts["attention layers"] = collections.Counter(
+        found.choice.route.name for found in findings if "attention" in found.choice.fused_with
+    )
+    for found in findings:
         for name, classes in _KINDS.items():
             counts[name][found.choice.route.name] += isinstance(found.layer, classes)
     for name, routes in counts.items():
@@ -172,4 +198,4 @@ def _summary(model: keras.Model) -> str:
         parts.append(f"optimizer{'s' * (len(held) > 1)} {' and '.join(taken)}")
     if cudnn.persistent() and hardware.is_tensorflow_on_a_gpu():
         parts.append("cuDNN's persistent mode on" + " (no effect under XLA)" * xla)
-    return f"keras_fastnorm: {'; '.join(parts)}."
+    return f"keras_fastnorm: {'; '.join(parts)}. {report.estimate_of(model, findings)}"

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_fastnorm import FusedBatchNormalization
+from keras_fastnorm import FusedBatchNormalization, report
+from keras_fastnorm.compat import keras_api
 from keras_fastnorm.graph import choices
 
 BACKEND = keras.backend.backend()
@@ -245,3 +246,21 @@ def run_python(code, *arguments, package=True, **environment):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+def norm_rows(model):
+    """The report's rows of the batch norms."""
+    norms = keras_api.all_layers(model)
+    names = {x.name for x in norms if isinstance(x, keras.layers.BatchNormalization)}
+    return [row for row in report(model) if row.layer in names]
+
+
+def printed(found):
+    """A report's text, on one line."""
+    return " ".join(str(found).split())
+
+
+def set_up(callback, model):
+    """As `fit` does, up to the callback's line, but with no step."""
+    callback.set_model(model)
+    callback.on_epoch_end(0)

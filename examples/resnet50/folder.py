@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +51,14 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _lock(descriptor: int) -> None:
     """The system drops this lock when the process ends, however it ends."""
-    import fcntl  # Windows lacks it, and `finetune.py` imports this module too.
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            return msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError as fault:
+            raise BlockingIOError from fault
+    import fcntl
 
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -61,7 +69,8 @@ def _lock(descriptor: int) -> None:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows flushes only a file that is open for writing.
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:

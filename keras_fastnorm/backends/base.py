@@ -13,7 +13,7 @@ from keras_fastnorm.ops.kernels import Context, Kernel
 from keras_fastnorm.ops.tensors import Shape, known
 from keras_fastnorm.ops.update import UpdateKernel
 
-NO_OTHER = f"the {keras.backend.backend()} backend"
+_NO_KERNEL = f"we leave it to the {keras.backend.backend()} backend"
 
 # Libraries below the backend's allocator report exhaustion under a general error type.
 _SIGNS = (
@@ -53,7 +53,7 @@ class Devices:
 
     def peak_during(self, work: Callable[[], object]) -> float:
         """The most MiB allocated on any one GPU while `work` runs."""
-        raise NotImplementedError(f"Can't measure a GPU's memory on {NO_OTHER}.")
+        raise NotImplementedError(f"Can't measure a GPU's memory on {keras.backend.backend()}.")
 
     def release(self) -> None:
         """Hands back cached blocks, which were cut for another batch size."""
@@ -102,10 +102,10 @@ class Snapshots:
 class Backend:
     # For each op, its kernels with the best first. An op with none runs Keras' own code.
     kernels: Mapping[type, tuple[Kernel, ...]] = field(
-        default_factory=lambda: portable.table(note=NO_OTHER)
+        default_factory=lambda: portable.table(note=_NO_KERNEL)
     )
     updates: tuple[UpdateKernel, ...] = (
-        UpdateKernel("portable", update.reference, plain=True, note=NO_OTHER),
+        UpdateKernel("portable", update.reference, plain=True, note=_NO_KERNEL),
     )
     pullback: Pullback = lambda function, sources, dy: [dy * 0]  # by default there are no gradients
     # (gradients, Keras' own check). A backend that has this may also take whole steps.

@@ -113,7 +113,7 @@ def only_argument(node: Any) -> int | list[int] | None:
 
 def stand_in(tensor: keras.KerasTensor) -> keras.KerasTensor:
     """With some size for each that is unknown."""
-    sizes = [size or (64 if axis else 2) for axis, size in enumerate(tensor.shape)]
+    sizes = [size or (64 if axis else 32) for axis, size in enumerate(tensor.shape)]
     return keras.KerasTensor(sizes, tensor.dtype, tensor.sparse, tensor.ragged)
 
 

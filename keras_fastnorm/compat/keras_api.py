@@ -175,6 +175,11 @@ def only_passes_masks(layer: keras.Layer) -> bool:
     return layer.supports_masking and is_default and "mask" not in layer._call_signature.parameters
 
 
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of the layers in it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def has_weights(layer: keras.Layer, at_any_depth: bool = False) -> bool:
     own = bool(layer._trainable_variables or layer._non_trainable_variables)
     return own or (at_any_depth and any([has_weights(x, True) for x in layer._layers]))

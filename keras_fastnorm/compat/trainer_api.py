@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +17,8 @@ _GLOBAL_SEEDS = "global_seed_generator"
 
 
 @contextlib.contextmanager
-def inputs_of(x: Any, batch_size: int | None, steps: int | None) -> Iterator[Iterator[Any]]:
-    """The batches that `predict` would call a model on, as NumPy arrays."""
+def batches_of(x: Any, batch_size: int | None, steps: int | None) -> Iterator[Iterator[Any]]:
+    """The batches that `fit` would make of `x`: inputs, targets and weights, as NumPy arrays."""
     if keras.tree.flatten(x) and all(
         getattr(a, "shape", ())[:1] == (0,) for a in keras.tree.flatten(x)
     ):
@@ -31,9 +32,16 @@ def inputs_of(x: Any, batch_size: int | None, steps: int | None) -> Iterator[Ite
     adapter.on_epoch_begin()
     try:
         batches = itertools.islice(adapter.get_numpy_iterator(), steps)
-        yield (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in batches)
+        yield map(keras.utils.unpack_x_y_sample_weight, batches)
     finally:
         adapter.on_epoch_end()
+
+
+def is_a_data_set(x: Any) -> bool:
+    """Whether it is one of the sources of batches that `fit` takes."""
+    kinds = data_adapters.is_tf_dataset, data_adapters.is_torch_dataloader
+    is_python = isinstance(x, keras.utils.PyDataset | types.GeneratorType)
+    return is_python or any(is_kind(x) for is_kind in (*kinds, data_adapters.is_grain_dataset))
 
 
 def build(model: keras.Model, batch: Any) -> None:

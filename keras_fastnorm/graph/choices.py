@@ -1,11 +1,12 @@
 """How each layer runs, as its program says: on which route, fused with what, and why not more."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import keras
 
-from keras_fastnorm.graph.program import Program, Step
+from keras_fastnorm.graph.program import Step
 from keras_fastnorm.graph.recorder import Run
 from keras_fastnorm.ops.kernels import Route
 from keras_fastnorm.passes.fold import FOLDED
@@ -27,7 +28,38 @@ class Choice(NamedTuple):
     host: Any = None  # the layer in whose kernel it runs
     stop: Stop | None = None
     dtype: str = ""  # that it computes in
-    program: Program | None = None
+    run: Run | None = None
+
+
+class Finding(NamedTuple):
+    layer: keras.Layer
+    choice: Choice
+
+    def reason(self, by_type: bool = False) -> str:
+        """With `by_type`, it names no single layer, so that equal cases can be counted."""
+        operation, why = self.choice.stop or (None, "")
+        if operation is self.layer:
+            why = f"it {why}"
+        elif operation is not None:
+            subject = f"the {type_name(operation)} after it" if by_type else name_of(operation)
+            why = f"{subject} {why}"
+        return self.choice.route.noting(why).reason
+
+
+def type_name(operation: object) -> str:
+    if not isinstance(operation, keras.Operation):
+        return f"`{name_of(operation)}`"
+    # Not `__name__`, which the fused layer shares with Keras' own.
+    return type(operation).__qualname__.rpartition(".")[2]
+
+
+def name_of(callee: object) -> str:
+    return str(getattr(callee, "name", None) or getattr(callee, "__name__", ""))
+
+
+def runs_of(findings: Iterable[Finding]) -> list[Run]:
+    """Those in which the layers last ran, each once."""
+    return list({id(run): run for x in findings if (run := x.choice.run) is not None}.values())
 
 
 def last(layer: keras.Layer) -> Choice | None:
@@ -78,9 +110,11 @@ def of_run(run: Run) -> list[Choice]:
         dtype = "bfloat16" if getattr(main.node.op, "tile", "") else main.node.outputs[0].dtype
         if call in hosts:
             host = run.callers.get(hosts[call], callees[hosts[call]])
-            return Choice(Route(main.route.name), (), host, None, dtype, program)
+            return Choice(Route(main.route.name), (), host, None, dtype, run)
         route = main.route if main.forward else max((s.route for s in own), key=lambda r: r.reason)
-        return Choice(route, tuple(labels[call]), None, stops.get(call), dtype, program)
+        if route == Route("stock") and (why := getattr(main.node.op, "unfused", "")):
+            route = route.noting(f"it {why}")
+        return Choice(route, tuple(labels[call]), None, stops.get(call), dtype, run)
 
     return list(map(choice, range(len(callees))))
 

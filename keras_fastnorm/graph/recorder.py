@@ -57,6 +57,7 @@ class Run(NamedTuple):
     callees: list[Any]  # the layer or the function of each call
     ended_by: Break | None
     callers: dict[int, Any]  # by their calls, the layers whose `call` has called functions
+    is_training: bool
 
     def notable(self) -> list[tuple[Any, int]]:
         """Those layers, with the calls where a pass has found work of ours written out."""
@@ -202,8 +203,9 @@ class Recorder:
         if not calls:
             return
         self._before_running()
+        is_training = self._is_training or keras_api.called_for_training()
         context, learning = self._context(
-            [variables[i] if i in variables else values[i] for i in inputs]
+            [variables[i] if i in variables else values[i] for i in inputs], is_training
         )
         route = "stock" if undo_log.is_changed(self.owner, NO_KERNELS) else kernels.forced()
         outputs = tuple(sorted({y.id for y in live}))
@@ -211,7 +213,7 @@ class Recorder:
             tuple(calls), outputs, tuple(inputs), learning, context, route, precision
         )
         found = compiler.compile_calls(key) if self.dry else compiler.program_for(self.owner, key)
-        self._note(Run(found, callees, ended_by, callers))
+        self._note(Run(found, callees, ended_by, callers, is_training))
         if not self.dry:
             self._run_program(found, values, callees)
         if self.autocast is not None and found.has_casts:
@@ -237,11 +239,10 @@ class Recorder:
         held = [y for frame in self.frames for y in frame.values()]
         return [y for y in held if y.__class__ is Lazy and y.tensor is None]
 
-    def _context(self, inputs: list[Any]) -> tuple[Context, tuple[bool, ...]]:
+    def _context(self, inputs: list[Any], is_training: bool) -> tuple[Context, tuple[bool, ...]]:
         if self.dry:
             return self.dry, tuple([getattr(x, "trainable", False) for x in inputs])
-        context = BACKEND.context(inputs, self._is_training or keras_api.called_for_training())
-        return context, BACKEND.learning(inputs)
+        return BACKEND.context(inputs, is_training), BACKEND.learning(inputs)
 
     def _precision(self, is_last: bool) -> Precision | None:
         if (found := self.autocast) is None:

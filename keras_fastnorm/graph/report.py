@@ -1,4 +1,4 @@
-"""`report`: what runs fused, on which route, and why the rest doesn't."""
+"""`report`: how much of a step our kernels run, and why they don't run the rest."""
 
 import linecache
 
@@ -7,31 +7,31 @@ from keras.layers import RNN, BatchNormalization, Bidirectional
 
 from keras_fastnorm import optimizers
 from keras_fastnorm.compat import graph_api, keras_api, recurrent_api
-from keras_fastnorm.graph import choices, dry_run, guards, losses, reading, recurrent, subclassed
-from keras_fastnorm.graph.choices import Choice
-from keras_fastnorm.graph.recorder import NO_KERNELS
-from keras_fastnorm.graph.summary import CAPTURED, Finding, Report
+from keras_fastnorm.graph import causes, choices, dry_run, losses, parts, reading, subclassed
+from keras_fastnorm.graph.choices import Choice, Finding
+from keras_fastnorm.graph.parts import Estimate
+from keras_fastnorm.graph.summary import Report
 from keras_fastnorm.ops.kernels import Route
-from keras_fastnorm.ops.windows import SMALL_MAP
 from keras_fastnorm.patching import half_precision, held_optimizers, traces, undo_log
-from keras_fastnorm.patching.convert import check_model, unseen_reason
+from keras_fastnorm.patching.convert import check_model, owners_in
 from keras_fastnorm.predictor import Predictor
 
+_CAPTURED = "its `call` is captured, and the layers in it have their own rows"
 _MOST_LINES = 3  # at which a `call` is cut, in one note
 
 
 def report(model: "keras.Layer | Predictor") -> Report:
-    """Tells how each layer ran in its last call, or will train if it has not been called.
+    """Tells how a model ran in its last call, or how it will train if it has not been called.
 
     It also takes a `Predictor`, and then describes its last call.
 
     Returns:
-        A list with a row for each norm, and for each convolution of a small map. A row has `layer`
-        (its name), `route` ("native", "triton", "framework", "portable", or "stock" where the
-        layer is left alone), `fused_with` (such as `("add", "relu")`) and `reason` (why it is not
-        fused further, or not on the fastest route). Its `layers` has such a row for every layer
-        that computes, and its `programs` are the nodes that ran. Printed, it is a summary by
-        type of layer.
+        A list with a row for each layer. A row has `layer` (its name), `route` ("native",
+        "triton", "framework", "portable", or "stock" where the layer is left to Keras),
+        `fused_with` (such as `("add", "relu")`) and `reason` (why it is not fused further, or not
+        on the fastest route). Its `share` is the estimated share of the step's work that our
+        kernels run, its `layers` are the same rows, and its `programs` are the nodes that ran.
+        Printed, it gives that share, and the largest parts of the step.
 
     Example:
         >>> print(report(convert(model)))
@@ -46,16 +46,20 @@ def report(model: "keras.Layer | Predictor") -> Report:
     compiled = keras_api.steps_are_compiled(model)
     for name, optimizer in held_optimizers.by_name(model).items():
         notes.append(f"{name}: {optimizer_route(optimizer, compiled)}")
-    return Report.of(findings, notes)
+    estimate = estimate_of(model, findings)
+    return Report(findings, estimate, _basis(model, estimate), notes)
 
 
-def findings_of(model: keras.Layer) -> list[Finding]:
+def findings_of(model: keras.Layer, for_training: bool = False) -> list[Finding]:
+    """With `for_training`, it passes over calls that were made for inference."""
     layers = keras_api.layers_in_order(model)
     # A recurrent layer's row also stands for its cell, and for the `Bidirectional` around it.
     cells = {id(x.cell) for x in layers if type(x) in recurrent_api.CELLS}
     layers = [x for x in layers if id(x) not in cells and type(x) is not Bidirectional]
-    left = {id(x): why for x in layers if (why := _why_left_alone(x)) is not None}
+    left = {id(x): why for x in layers if (why := causes.by_settings(x)) is not None}
     found = choices.last_of(layers)
+    if for_training:
+        found = {key: x for key, x in found.items() if x.run is None or x.run.is_training}
     context = dry_run.training_context(keras_api.steps_are_compiled(model))
     for layer in layers:  # the outer ones come first, and reach those inside them
         inner = (
@@ -63,20 +67,43 @@ def findings_of(model: keras.Layer) -> list[Finding]:
         )
         if any(id(x) not in found and id(x) not in left for x in inner):
             found = dry_run.choices_under(layer, context) | found
+    methods = ("call", graph_api.RUN)
+    is_converted = any(undo_log.is_changed(x, name) for x in owners_in(model) for name in methods)
     findings = []
     for layer in (x for x in layers if not isinstance(x, keras.Model | keras.layers.InputLayer)):
+        choice = found.get(id(layer), Choice(Route("stock")))
         if id(layer) in left:
             choice = Choice(Route("stock", left[id(layer)]))
         elif _only_holds_layers(layer) and id(layer) not in found:
-            choice = Choice(Route("stock", CAPTURED))
-        else:
-            reason = "" if layer.built else "it has not been built"
-            choice = found.get(id(layer), Choice(Route("stock", reason)))
-        is_norm = isinstance(layer, BatchNormalization)
-        if is_norm and "compiled by XLA" in choice.route.reason:
+            choice = Choice(Route("stock", _CAPTURED))
+        elif choice.route == Route("stock"):
+            cause = causes.by_kind(layer, id(layer) in found, is_converted)
+            choice = choice._replace(route=Route("stock", cause))
+        if isinstance(layer, BatchNormalization) and "compiled by XLA" in choice.route.reason:
             choice = choice._replace(route=choice.route.noting("the persistent mode has no effect"))
-        findings.append(Finding(layer, choice, is_norm or SMALL_MAP in choice.route.reason))
+        findings.append(Finding(layer, choice))
     return findings
+
+
+def estimate_of(model: keras.Layer, findings: list[Finding]) -> Estimate:
+    compiled = keras_api.steps_are_compiled(model)
+    held = [(x, optimizer_route(x, compiled)) for x in held_optimizers.by_name(model).values()]
+    return parts.estimate(findings, held, model.trainable_weights)
+
+
+def _basis(model: keras.Layer, estimate: Estimate) -> str:
+    if not estimate.parts:
+        return ""
+    has_run = any(undo_log.last(x) is not None for x in keras_api.all_layers(model))
+    which = "the last call" if has_run else "the next step"
+    if not estimate.is_training:
+        which += ", which was for inference, as in validation"
+    text = f"This describes {which}. It is estimated from shapes, at batch {estimate.batch_size}"
+    text += "; `benchmark` measures the gain."
+    if estimate.is_training or not held_optimizers.by_name(model):
+        return text
+    in_training = estimate_of(model, findings_of(model, for_training=True))
+    return f"{text} In a training step the share is about {in_training.share:.0%}."
 
 
 def _only_holds_layers(layer: keras.Layer) -> bool:
@@ -89,28 +116,6 @@ def optimizer_route(optimizer: keras.Optimizer, compiled: bool) -> Route:
         last = undo_log.last(inner)
         return last if isinstance(last, Route) else Route("stock")
     return optimizers.route_of(optimizer, dry_run.training_context(True) if compiled else None)
-
-
-def _why_left_alone(layer: keras.Layer) -> str | None:
-    """For a layer of a kind that we have kernels for."""
-    if isinstance(layer, RNN):
-        is_converted = undo_log.is_changed(layer, recurrent_api.LOOP)
-        if why := recurrent.why_stock(layer):
-            return why
-        return None if is_converted else unseen_reason(layer, type(layer)) or "not converted"
-    if not isinstance(layer, tuple(reading.WITH_KERNELS)):
-        return None
-    if not reading.has_kernel(layer):
-        return f"a subclass ({type(layer).__name__})"
-    if undo_log.is_changed(layer, NO_KERNELS) and undo_log.last(layer) is None:
-        return "not converted"
-    if alteration := guards.alteration(layer):
-        return f"it {alteration}"
-    if undo_log.is_foreign(layer, "call") and undo_log.last(layer) is None:
-        return f"it {guards.watcher(layer)}"
-    if type(layer) in reading.WITH_KERNELS and not undo_log.is_changed(layer, "call"):
-        return unseen_reason(layer, type(layer)) or "not converted"
-    return getattr(layer, "_unseen_reason", "") or None
 
 
 def _capture_notes(model: keras.Layer) -> list[str]:

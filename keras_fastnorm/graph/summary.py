@@ -1,17 +1,20 @@
-"""A report's rows, and how it prints."""
+"""A report's rows, and how it prints in a terminal and in a notebook."""
 
-import collections
+import html
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import keras
+from keras_fastnorm.graph import causes, choices
+from keras_fastnorm.graph.choices import Finding, name_of
+from keras_fastnorm.graph.parts import Estimate, Part
+from keras_fastnorm.ops.kernels import Route
 
-from keras_fastnorm.graph.choices import Choice
+_WIDTH, _HEIGHT = 80, 24
+_NARROWEST = 30  # of a table's last column, which wraps
+_LEAST_SHARE = 0.005
 
-CAPTURED = "its `call` is captured, and the layers in it have their own rows"
-_WIDTH = 100
-_MOST_REASONS = 7
+Cells = Sequence[Sequence[str]]  # the header first
 
 
 class Row(NamedTuple):
@@ -20,122 +23,114 @@ class Row(NamedTuple):
     fused_with: tuple[str, ...]
     reason: str
 
-
-class Finding(NamedTuple):
-    layer: keras.Layer
-    choice: Choice
-    listed: bool = False  # whether iterating over the report gives its row
-
-    @property
-    def is_left(self) -> bool:
-        return self.choice.route.name == "stock"
-
-    def reason(self, by_type: bool = False) -> str:
-        """With `by_type`, it names no single layer, so that equal cases can be counted."""
-        operation, why = self.choice.stop or (None, "")
-        if operation is self.layer:
-            why = f"it {why}"
-        elif operation is not None:
-            why = (
-                f"the {type_name(operation)} after it {why}"
-                if by_type
-                else f"{name_of(operation)} {why}"
-            )
-        return self.choice.route.noting(why).reason
-
-    def row(self) -> Row:
-        fused_with = (
-            self.choice.fused_with if self.choice.host is None else (name_of(self.choice.host),)
+    @classmethod
+    def of(cls, found: Finding) -> "Row":
+        choice = found.choice
+        fused_with = choice.fused_with if choice.host is None else (name_of(choice.host),)
+        return cls(
+            found.layer.name, choice.route.name, fused_with, causes.with_advice(found.reason())
         )
-        reason = self.reason() or ("no kernel of ours runs it here" if self.is_left else "")
-        return Row(self.layer.name, self.choice.route.name, fused_with, reason)
 
 
 class Table(list[Row]):
     """A list of rows that prints in full."""
 
-    def __repr__(self) -> str:
+    def _cells(self) -> Cells:
         rows = [(r.layer, r.route, " + ".join(r.fused_with) or "-", r.reason) for r in self]
-        return "\n".join(aligned([Row._fields, *rows]))
+        return [Row._fields, *rows]
+
+    def __repr__(self) -> str:
+        return "\n".join(aligned(self._cells()))
+
+    def _repr_html_(self) -> str:
+        return _as_html(self._cells())
 
 
 class Report(list[Row]):
-    """The rows of the norms, with those of all layers in `layers`. It prints as a summary."""
+    """The rows of all layers. It prints as a summary of one screen."""
 
-    layers: Table
-    notes: tuple[str, ...]
-    _programs: list[Any]
-    _summary: list[str]
-
-    @classmethod
-    def of(cls, findings: Sequence[Finding], notes: Iterable[str]) -> "Report":
-        report = cls(finding.row() for finding in findings if finding.listed)
-        report.layers = Table(finding.row() for finding in findings)
-        ran = {id(f.choice.program): f.choice.program for f in findings if f.choice.program}
-        report._programs = list(ran.values())
-        report.notes, report._summary = tuple(notes), _summarize(findings)
-        return report
+    def __init__(
+        self, findings: Sequence[Finding], estimate: Estimate, basis: str, notes: Iterable[str]
+    ) -> None:
+        """`basis` tells which pass it describes, and how that was estimated."""
+        super().__init__(map(Row.of, findings))
+        self.layers, self.notes = Table(self), tuple(notes)
+        self.share = estimate.share if estimate.parts else None
+        self._estimate, self._basis = estimate, basis
+        self._programs = [run.program for run in choices.runs_of(findings)]
 
     @property
     def programs(self) -> list[str]:
         """Each with a line for each node, which ends in its route."""
-        return list(map(str, self._programs))
+        return list(map(str, {id(program): program for program in self._programs}.values()))
 
     def __repr__(self) -> str:
-        return "\n".join([*self._summary, *self.notes])
+        parts = self._parts()
+        while len(lines := self._lines(parts)) > _HEIGHT and parts:
+            # What stays stock matters more to a reader than what we run.
+            parts.remove(min(parts, key=lambda part: part.work.total / (1 + 4 * part.is_ours)))
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        first, *last = (
+            f"<p>{html.escape(text)}</p>"
+            for text in (f"{self._estimate} {self._basis}", *self.notes)
+        )
+        return "".join([first, *map(_as_html, self._tables(self._parts())), *last])
+
+    def _parts(self) -> list[Part]:
+        estimate = self._estimate
+        return [x for x in estimate.parts if estimate.share_of(x.work.total) >= _LEAST_SHARE]
+
+    def _lines(self, parts: list[Part]) -> list[str]:
+        lines = [*wrapped(str(self._estimate)), *wrapped(self._basis)]
+        for cells in self._tables(parts):
+            lines += ["", *aligned(cells)]
+        notes = [line for note in self.notes for line in wrapped(note, "  ")]
+        return [*lines, *[""] * bool(notes), *notes]
+
+    def _tables(self, parts: list[Part]) -> list[Cells]:
+        left, ours = [("share", "left to Keras", "why")], [("share", "in our kernels", "how")]
+        before: dict[bool, Route] = {}
+        for part in parts:
+            text = causes.with_advice(part.route.reason)
+            if part.route.name != "stock":
+                fused = f", with {', '.join(part.fused_with)}" * bool(part.fused_with)
+                text = f"{part.route.name}{fused}" + f"; {text}" * bool(text)
+            share = self._estimate.share_of(part.work.total)
+            name = f"{part.layers} {part.name}" if part.layers else part.name
+            rows = ours if part.is_ours else left
+            is_repeated = part.route.reason and part.route == before.get(part.is_ours)
+            rows.append((f"{share:5.0%}", name, "the same" if is_repeated else text))
+            before[part.is_ours] = part.route
+        return [cells for cells in (left, ours) if len(cells) > 1]
 
 
-def type_name(operation: object) -> str:
-    if not isinstance(operation, keras.Operation):
-        return f"`{name_of(operation)}`"
-    # Not `__name__`, which the fused layer shares with Keras' own.
-    return type(operation).__qualname__.rpartition(".")[2]
-
-
-def name_of(callee: object) -> str:
-    return str(getattr(callee, "name", None) or getattr(callee, "__name__", ""))
-
-
-def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def _counted(names: Iterable[str], form: str = "{0} {1}") -> str:
-    return ", ".join(form.format(n, name) for name, n in collections.Counter(names).most_common())
-
-
-def _summarize(findings: Sequence[Finding]) -> list[str]:
-    findings = [finding for finding in findings if finding.reason() != CAPTURED]
-    ours, left = ([f for f in findings if f.is_left == wanted] for wanted in (False, True))
-    lines = [f"keras_fastnorm runs {len(ours)} of {len(findings)} layers."]
-    groups = collections.defaultdict(list)
-    for finding in ours:
-        groups[type_name(finding.layer), finding.choice.route.name].append(finding)
-    cells = [("layers", "type", "route", "fused with")]
-    for (name, route), group in groups.items():
-        parts = [" + ".join(f.choice.fused_with) for f in group if f.choice.fused_with]
-        parts += [
-            f"the {type_name(f.choice.host)} that runs it"
-            for f in group
-            if f.choice.host is not None
-        ]
-        cells.append((str(len(group)).rjust(6), name, route, _counted(parts, "{1} ({0})")))
-    lines += [line[:_WIDTH] for line in aligned(cells)] if ours else []
-
-    # Those with weights come first: they take most of a step.
-    for label, weighted in (("with weights", True), ("without weights", False)):
-        if names := _counted(type_name(f.layer) for f in left if bool(f.layer.weights) == weighted):
-            lines += _wrapped(f"Left to Keras, {label}: {names}", 3)
-    cases = collections.Counter(
-        (type_name(f.layer), f.reason(True)) for f in left + ours if f.reason()
+def wrapped(text: str, indent: str = "", width: int = _WIDTH) -> list[str]:
+    """Only between words."""
+    return textwrap.wrap(
+        text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-    for (name, reason), count in list(cases.items())[:_MOST_REASONS]:
-        lines += _wrapped(f"- {count} {name}: {reason}", 2)
-    if len(cases) > _MOST_REASONS:
-        lines.append(f"- and {len(cases) - _MOST_REASONS} more reasons, in the report's `layers`")
-    return lines
 
 
-def _wrapped(text: str, most: int) -> list[str]:
-    return textwrap.wrap(text, _WIDTH, subsequent_indent="  ", max_lines=most, placeholder=" ...")
+def aligned(cells: Cells) -> list[str]:
+    """The last column wraps. Where the others leave too little room, it gets its own lines."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)][:-1]
+    start = sum(widths) + 2 * len(widths)
+    lines = []
+    for *others, last in cells:
+        head = "".join(cell.ljust(width + 2) for cell, width in zip(others, widths, strict=True))
+        if _WIDTH - start >= _NARROWEST or start + len(last) <= _WIDTH:
+            first, *rest = wrapped(last, width=max(_WIDTH - start, 1)) or [""]
+            lines += [head + first, *(" " * start + line for line in rest)]
+        else:
+            lines += [head, *(f"    {line}" for line in wrapped(last, width=_WIDTH - 4))]
+    return [line.rstrip() for line in lines]
+
+
+def _as_html(cells: Cells) -> str:
+    def row(tag: str, texts: Sequence[str]) -> str:
+        own = (f'<{tag} style="text-align: left">{html.escape(text)}</{tag}>' for text in texts)
+        return f"<tr>{''.join(own)}</tr>"
+
+    return f"<table>{row('th', cells[0])}{''.join(row('td', x) for x in cells[1:])}</table>"

@@ -14,6 +14,11 @@ from typing import Any
 from keras_fastnorm import cgroups, notices
 
 _FILE = "libfastnorm.so"
+REMEDY = (
+    "Our kernels need Linux or macOS, so on Windows use WSL 2."
+    if sys.platform == "win32"
+    else "Install a C++17 compiler, and then this package again with pip's --no-cache-dir."
+)
 _ERRORS = {1: ValueError, 2: MemoryError}
 _INTEGERS, _FLOATS, _STRING = range(3)
 # As csrc/fastnorm.h numbers them.
@@ -194,8 +199,7 @@ def notice(problem: str, whose: str) -> str:
     """Tells the user once if there is a problem, and gives it back."""
     if problem:
         notices.warn_once(
-            f"keras_fastnorm is using {whose} slower ops, because {problem}. "
-            "Install it again with a C++17 compiler on the PATH."
+            f"keras_fastnorm is using {whose} slower ops, because {problem}. {REMEDY}"
         )
     return problem
 

@@ -59,6 +59,7 @@ def after(builder: Builder, function: Any, x: Value) -> Value:
     return x if found.name == "linear" else _node(builder, found, x)
 
 
+WITHOUT_KERNELS = (layers.PReLU, layers.ELU, layers.Softmax)
 _NO_KERNEL = "has an activation with no kernel, run after it"
 
 
@@ -98,7 +99,7 @@ READERS: dict[type, Reader] = {
     layers.Activation: lambda builder, layer, x: _read_function(builder, layer.activation, x),
     **dict.fromkeys((layers.ReLU, graph_api.operation("ReLU")), _read_relu),
     **dict.fromkeys((layers.LeakyReLU, graph_api.operation("LeakyRelu")), _read_leaky),
-    **dict.fromkeys((layers.PReLU, layers.ELU, layers.Softmax), lambda *_: "has no kernel"),
+    **dict.fromkeys(WITHOUT_KERNELS, lambda *_: "has no kernel"),
     graph_api.operation("Gelu"): lambda b, op, x: _node(b, activations.gelu(op.approximate), x),
     graph_api.operation("Relu"): _reading(keras.activations.relu),
     graph_api.operation("Relu6"): _reading(keras.activations.relu6),

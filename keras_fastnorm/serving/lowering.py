@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 from keras_fastnorm.graph import program
+from keras_fastnorm.graph.choices import name_of
 from keras_fastnorm.graph.program import Program
-from keras_fastnorm.graph.summary import name_of
 from keras_fastnorm.graph.types import OBJECT, Node
 from keras_fastnorm.ops import launches
 from keras_fastnorm.ops.batch_norm import BatchNorm

@@ -16,8 +16,8 @@ from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import graph_api, keras_api
 from keras_fastnorm.graph import functions, guards
 from keras_fastnorm.graph.capture import Capture
+from keras_fastnorm.graph.choices import name_of
 from keras_fastnorm.graph.program import Program
-from keras_fastnorm.graph.summary import name_of
 from keras_fastnorm.graph.types import OBJECT
 from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.serving import light_calls, lowering
@@ -82,8 +82,8 @@ class Tape(Capture):
             self._give_up("a `call` reads a tensor in a way that we can't follow")
         return value
 
-    def _context(self, inputs: list[Any]) -> tuple[Context, tuple[bool, ...]]:
-        here, learning = super()._context(inputs)
+    def _context(self, inputs: list[Any], is_training: bool) -> tuple[Context, tuple[bool, ...]]:
+        here, learning = super()._context(inputs, is_training)
         return here._replace(prunes=True, recomputes=True, frozen=True), (False,) * len(learning)
 
     def _run_program(self, found: Program, values: list[Any], callees: Sequence[Any]) -> None:

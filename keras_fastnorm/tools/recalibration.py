@@ -48,11 +48,11 @@ def recalibrate(model: M, x: Any, *, batch_size: int | None = None, steps: int |
     with contextlib.ExitStack() as stack:
         for norm, tally in tallies.items():
             stack.enter_context(undo_log.replaced(norm, "call", _watching(norm, tally)))
-        batches = stack.enter_context(trainer_api.inputs_of(x, batch_size, steps))
+        batches = stack.enter_context(trainer_api.batches_of(x, batch_size, steps))
         stack.enter_context(BACKEND.devices.same_random_state())
         stack.enter_context(BACKEND.no_gradients())
         stack.enter_context(keras.StatelessScope())  # which drops all that the pass assigns
-        for batch in batches:
+        for batch, _, _ in batches:
             if count := np.shape(keras.tree.flatten(batch)[0])[0]:
                 model(batch, training=True)
                 samples += count

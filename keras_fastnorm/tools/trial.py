@@ -20,28 +20,48 @@ def leaves(samples: Any) -> list[np.ndarray]:
     return [array for array in keras.tree.flatten(samples) if array is not None]
 
 
-def as_arrays(x: Any, y: Any) -> Any:
+def as_arrays(x: Any, y: Any, sample_weight: Any) -> Any:
+    """From what `fit` takes, the inputs, targets and weights. Of a data set, its first batch's."""
+    if trainer_api.is_a_data_set(x):
+        if y is not None or sample_weight is not None:
+            raise ValueError(
+                "Expected no `y` and no `sample_weight` beside a data set, whose batches hold them."
+            )
+        with trainer_api.batches_of(x, None, steps=1) as batches:
+            x, y, sample_weight = next(batches, (None, None, None))
+
     def convert(value: Any) -> np.ndarray | None:
         if value is None:
             return None
         if not hasattr(value, "__array__") or not getattr(value, "shape", ()):
             raise TypeError(
-                "Expected `x` and `y` to be arrays with one row per sample, or lists or dicts of "
-                f"such arrays. Received: {type(value).__name__}"
+                "Expected what `fit` takes: a data set, or dense arrays with one row per sample, "
+                f"alone or in lists or dicts. Received: {type(value).__name__}"
             )
         tensor = keras.ops.is_tensor(value)
         array = keras.ops.convert_to_numpy(value) if tensor else np.asarray(value)
         # As `fit` does.
         return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
 
-    samples = keras.tree.map_structure(convert, (x, y))
+    samples = keras.tree.map_structure(convert, (x, y, sample_weight))
     counts = [len(array) for array in leaves(samples)]
     if not leaves(samples[0]) or len(set(counts)) != 1 or not counts[0]:
         raise ValueError(
-            "Expected at least one sample in `x`, and as many in each array of `x` and `y`. "
-            f"Received: arrays of {counts} samples"
+            "Expected at least one sample in `x`, and as many in each array of `x`, `y` and "
+            f"`sample_weight`. Received: arrays of {counts} samples"
         )
     return samples
+
+
+def check_targets(model: keras.Model, y: Any) -> None:
+    """A model's own step may need none, or make them from `x`."""
+    names = ("train_on_batch", "train_step", "compute_loss")
+    is_usual = all(keras_api.is_inherited(model, name) for name in names)
+    if y is None and model.loss is not None and is_usual:
+        raise ValueError(
+            "Expected targets, since the model is compiled with a loss: pass `y`, or a data set "
+            "whose batches are `(x, y)`. Received: y=None"
+        )
 
 
 @contextlib.contextmanager

@@ -11,14 +11,14 @@ def test_everything_works_without_tensorflow():
         import sys
         sys.modules["tensorflow"] = None
         import keras_fastnorm as fastnorm
-        from support import LOSS, images, residual_network
+        from support import LOSS, images, norm_rows, residual_network
         for fused in (False, True):
             model = residual_network(fused)
             model.compile(fastnorm.FusedOptimizer("adam"), LOSS)
             fastnorm.setup()
             model.fit(*images(4), callbacks=[fastnorm.FastNormCallback()], verbose=0)
             stock = fastnorm.to_stock(fastnorm.revert(model))
-            print(len(fastnorm.report(model)), len(stock.layers))
+            print(sum("norm" in row.layer for row in fastnorm.report(model)), len(stock.layers))
         print(fastnorm.find_batch_size(model, *images(2), max_batch_size=2))
     """
     assert run_python(script).split() == ["5", "20", "5", "20", "2"]

@@ -1,6 +1,7 @@
 import math
 import random
 import sys
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -199,7 +200,7 @@ def test_a_sample_that_would_kill_the_process_is_not_tried(monkeypatch):
     [
         ({"model": "resnet"}, TypeError, "keras.Model.*Received: str"),
         ({"model": keras.Sequential()}, ValueError, "compiled model"),
-        ({"x": iter([X])}, TypeError, "arrays.*Received: list_iterator"),
+        ({"x": iter([X])}, TypeError, "`fit` takes.*Received: list_iterator"),
         ({"x": 1.0}, TypeError, "Received: float"),
         ({"x": None}, ValueError, "at least one sample"),
         ({"x": X[:0], "y": Y[:0]}, ValueError, "at least one sample"),
@@ -295,7 +296,9 @@ def test_measuring_steps_back_from_a_failed_allocation():
     ],
 )
 def test_the_tightest_limit_counts(tmp_path, monkeypatch, groups, files, expected):
-    texts = {"self/cgroup": groups, "meminfo": f"MemTotal: 1 kB\nMemAvailable: {800 * 1024} kB"}
+    texts = {"self/cgroup": groups}
+    machine = SimpleNamespace(available=800 * memory.MB)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: machine)
     for name, value in files.items():
         text = str(value * memory.MB) if isinstance(value, int) else value
         texts[name] = f"{text} {50 * memory.MB}" if name.endswith("stat") else text

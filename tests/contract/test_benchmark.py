@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from keras import layers
 from models import Gan
-from support import BACKEND, LOSS, assert_close, images, optimizer_route, residual_network
+from support import (
+    BACKEND,
+    LOSS,
+    assert_close,
+    images,
+    norm_rows,
+    optimizer_route,
+    residual_network,
+)
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, benchmark, optimizers, report
 from keras_fastnorm.graph import choices
@@ -135,7 +143,7 @@ def test_an_interruption_leaves_the_model_as_it_was(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         benchmark(model, X, X + 1)
     assert_close(model.get_weights(), before, 0)
-    assert [row.route for row in report(model)] == ["stock"]
+    assert [row.route for row in norm_rows(model)] == ["stock"]
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="concerns TensorFlow alone")
@@ -152,7 +160,10 @@ def test_it_says_when_the_profile_names_no_layer():
         ({"model": keras.Sequential([layers.Dense(2)])}, ValueError, "compiled"),
         ({"work": "fit"}, ValueError, "`work`"),
         ({"rounds": 0}, ValueError, "`rounds`"),
-        ({"x": iter([X])}, TypeError, "arrays"),
+        ({"x": iter([X])}, TypeError, "what `fit` takes"),
+        ({"x": (batch for batch in [(X, Y)])}, ValueError, "no `y`"),
+        ({"y": None}, ValueError, "pass `y`"),
+        ({"batch_size": 0}, ValueError, "`batch_size`"),
         ({"y": np.zeros(3)}, ValueError, r"\[8, 3\] samples"),
     ],
 )

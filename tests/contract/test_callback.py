@@ -8,7 +8,18 @@ import pytest
 from keras import layers
 from keras.optimizers import LossScaleOptimizer
 from models import Gan
-from support import BACKEND, LOSS, assert_close, dtype_of, images, in_half, normal, residual_network
+from support import (
+    BACKEND,
+    LOSS,
+    assert_close,
+    dtype_of,
+    images,
+    in_half,
+    norm_rows,
+    normal,
+    residual_network,
+    set_up,
+)
 
 from keras_fastnorm import FastNormCallback, convert, hardware, optimizers, report, revert
 from keras_fastnorm.graph import choices
@@ -60,7 +71,7 @@ def test_float32_gives_stocks_results_and_one_line(capsys):
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="only there does the mode exist")
 def test_the_line_names_the_persistent_mode_on_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
-    FastNormCallback(persistent=True).set_model(network())
+    set_up(FastNormCallback(persistent=True), network())
     assert "cuDNN's persistent mode on" in capsys.readouterr().err
 
 
@@ -94,7 +105,7 @@ def test_a_new_compile_undoes_only_the_optimizers_fusion():
     model.compile("adam", LOSS)
     fit(model)
     assert not optimizers.is_fused(model.optimizer)
-    assert {row.route for row in report(model)} == {"native"}
+    assert {row.route for row in norm_rows(model)} == {"native"}
     assert "a1_conv" in in_half(model)
 
 

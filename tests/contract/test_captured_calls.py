@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from models import Norm, conv, twins
-from support import BACKEND, assert_close, forward_backward, normal, run_python, to_numpy
+from support import (
+    BACKEND,
+    assert_close,
+    forward_backward,
+    norm_rows,
+    normal,
+    printed,
+    run_python,
+    to_numpy,
+)
 
 from keras_fastnorm import convert, report
 
@@ -118,7 +127,7 @@ CASES += [ReadsStatistics, Recovers, SetsBetweenCalls, Nested]
 
 
 def row_of(model):
-    return next(row for row in report(model) if row.layer == "norm")
+    return next(row for row in norm_rows(model) if row.layer == "norm")
 
 
 @pytest.mark.parametrize("make", CASES)
@@ -155,7 +164,7 @@ def test_eager_calls_draw_read_and_keep_as_stock_does():
 def test_the_report_names_the_line_that_ends_a_graph():
     model = convert(Stateful())
     model(X)
-    assert "`self.kept.append(y)`" in str(report(model))
+    assert "`self.kept.append(y)`" in printed(report(model))
 
 
 def test_a_call_with_no_source_runs_as_stock_around_our_layers():
@@ -164,7 +173,7 @@ def test_a_call_with_no_source_runs_as_stock_around_our_layers():
     model, stock = twins(names["Hidden"])
     assert_close(*(forward_backward(m, [X], training=True) for m in (convert(model), stock)), 2e-5)
     assert row_of(model)[1:3] == ("native", ())
-    assert "Hidden.call has no source file" in str(report(model))
+    assert "Hidden.call has no source file" in printed(report(model))
 
 
 class WithTheFrameworksOwn(layers.Layer):
@@ -243,6 +252,6 @@ def test_under_nnx_the_gradients_are_stocks_and_the_report_says_why():
             model.compile("sgd", LOSS)
             model.fit(x, y, callbacks=callbacks, verbose=0, shuffle=False)
         assert_close(ours[0].get_weights(), stock.get_weights())
-        print(*(report(model)[0].reason for model in ours))
+        print(*(norm_rows(model)[0].reason for model in ours))
     """
     assert run_python(script, KERAS_NNX_ENABLED="true").count("NNX runs copies") == 2

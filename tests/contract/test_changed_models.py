@@ -6,7 +6,17 @@ import keras
 import pytest
 from keras import layers
 from models import Norm, conv, functional, residual, subclassed, twins
-from support import BACKEND, BEST_ROUTE, LOSS, assert_close, forward_backward, images, normal
+from support import (
+    BACKEND,
+    BEST_ROUTE,
+    LOSS,
+    assert_close,
+    forward_backward,
+    images,
+    norm_rows,
+    normal,
+    printed,
+)
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, convert, optimizers, report, revert
 from keras_fastnorm.ops import kernels
@@ -191,7 +201,7 @@ def test_the_report_gives_the_present_route(monkeypatch):
     model(X, training=True)
     revert(model)
     monkeypatch.setenv(kernels.VARIABLE, "portable")
-    assert {row.route for row in report(convert(model))} == {"portable"}
+    assert {row.route for row in norm_rows(convert(model))} == {"portable"}
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="elsewhere a frozen model stops training")
@@ -212,7 +222,7 @@ def test_a_critic_that_was_traced_and_then_frozen():
 
     model, stock = train(FastNormCallback("float32")), train()
     assert_close(model.weights, stock.weights)
-    assert "keeps the step that it traced" in str(report(model))
+    assert "keeps the step that it traced" in printed(report(model))
 
 
 def test_an_update_step_replaced_after_fusing():

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 from support import BACKEND, BEST_ROUTE, optimizer_route, residual_network, run_python
@@ -136,7 +137,7 @@ def test_the_flags_reach_both_sides(monkeypatch, capsys):
     monkeypatch.setattr(bench.contenders, "race", race)
     assert main(["bench", "--work=predict", "--import=a", "--import", "b.py"]) == 0
     printed = capsys.readouterr().out
-    assert "Both give the same output." in printed
+    assert "The outputs were compared only roughly" in printed
     assert printed.endswith(" 100%  [bold]Own  stock\nLeft to stock: 100%.\n")
 
 
@@ -148,7 +149,36 @@ def test_bench_notices_another_loss(loss, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("MobileNetV2, batch 16, 224 px")
     assert "2.50x (2.25-2.75)" in printed
-    assert "The losses differ" in printed
+    assert "The losses and gradients differ" in printed
+
+
+def first_result(fused, error, **fields):
+    """With an error in what the first layer computes."""
+    step = make_step(fused, batch_size=2, **fields)
+    kernel = step.model.weights[0]
+    kernel.assign(kernel * (1 + error * (-1) ** np.arange(kernel.shape[-1])))
+    return Result(step(), 1, [1], 1, samples=step.samples)
+
+
+@pytest.mark.parametrize("work", ["train", "predict"])
+def test_the_comparison_can_fail_for_an_untrained_model(work, monkeypatch):
+    def faint(weights, input_shape, classifier_activation="softmax"):
+        stack = [layers.Conv2D(16, 3, activation="relu"), layers.Rescaling(1e-9), layers.Flatten()]
+        last = layers.Dense(10, classifier_activation)
+        return keras.Sequential([keras.Input(input_shape), *stack, last])
+
+    monkeypatch.setattr(keras.applications, "Faint", faint, raising=False)
+    fields = {"model": "Faint", "image_size": 4, "work": work}
+    stock, right, wrong = (first_result(*x, **fields) for x in ((False, 0), (True, 0), (True, 0.1)))
+    assert bench.is_telling(stock, "float32")
+    assert [bench.same_loss(stock, x, "float32") for x in (right, wrong)] == [True, False]
+
+
+def test_equal_outputs_are_not_called_the_same(monkeypatch, capsys):
+    flat = Result(1e-3, 1, [1], 1, samples=[[1e-3] * 9])
+    monkeypatch.setattr(bench.contenders, "race", lambda *_: {"stock": flat, "fused": flat})
+    assert main(["bench", "--work=predict"]) == 0
+    assert "only roughly, because they are all nearly equal" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from models import KINDS, Norm, Subclassed, conv, functional, residual, twins
-from support import LOSS, assert_close, forward_backward, images, normal, residual_network
+from support import (
+    LOSS,
+    assert_close,
+    forward_backward,
+    images,
+    norm_rows,
+    normal,
+    residual_network,
+)
 
 from keras_fastnorm import FastNormCallback, FusedOptimizer, convert, report, revert
 from keras_fastnorm.graph import choices
@@ -17,10 +25,10 @@ def check(make, *inputs, training=True, tolerance=1e-5, prepare=lambda model: No
     """Compares with stock, and gives the report, which must be what was predicted."""
     model, stock = twins(make, exact=True)
     prepare(model), prepare(stock)
-    predicted = report(convert(model))
+    predicted = norm_rows(convert(model))
     call = lambda m: lambda *xs: m(xs[0] if len(xs) == 1 else list(xs), training=training)  # noqa: E731
     assert_close(*(forward_backward(m, inputs or [X], call(m)) for m in (model, stock)), tolerance)
-    assert report(model) == predicted
+    assert norm_rows(model) == predicted
     return {row.layer: row for row in predicted}
 
 
@@ -100,7 +108,13 @@ class OwnNorm(Norm):
 
 def test_a_subclass_of_the_norm_is_left_alone():
     rows = check(lambda: functional(lambda x: layers.ReLU()(OwnNorm(name="n")(x))))
-    assert rows["n"] == ("n", "stock", (), "a subclass (OwnNorm)")
+    assert rows["n"] == (
+        "n",
+        "stock",
+        (),
+        "a subclass (OwnNorm). Hold Keras' layer in a layer of your own, in place of "
+        "subclassing it.",
+    )
 
 
 def test_frozen_stays_frozen(route):
@@ -137,7 +151,7 @@ def test_mixed_precision(route):
     outputs = convert(model)(X, training=True), stock(X, training=True)
     assert outputs[0].dtype == outputs[1].dtype
     assert_close(*outputs, 2.0**-6)
-    assert [row.fused_with for row in report(model)] == list(KINDS[residual].values())
+    assert [row.fused_with for row in norm_rows(model)] == list(KINDS[residual].values())
 
 
 def test_the_model_looks_as_it_did():
@@ -156,7 +170,7 @@ def test_other_models_are_not_touched():
     model, other = twins(residual)
     convert(model)
     other(X)
-    assert {row.route for row in report(other)} == {"stock"}
+    assert {row.route for row in norm_rows(other)} == {"stock"}
     assert choices.last(other.get_layer("stem")) is None
 
 
@@ -168,8 +182,8 @@ def test_a_model_that_is_not_built_yet(make):
     model(X), stock(X)
     model.set_weights(stock.get_weights())
     assert_close(model(X, training=True), stock(X, training=True))
-    assert "block" in [row.layer for row in report(model)]
-    assert "stock" not in [row.route for row in report(model)]
+    assert "block" in [row.layer for row in norm_rows(model)]
+    assert "stock" not in [row.route for row in norm_rows(model)]
 
 
 def test_layers_added_to_a_sequential_model_later():
@@ -177,7 +191,7 @@ def test_layers_added_to_a_sequential_model_later():
     model.add(Norm())
     model.add(layers.ReLU())
     model(X, training=True)
-    assert [row.fused_with for row in report(model)] == [("relu",)]
+    assert [row.fused_with for row in norm_rows(model)] == [("relu",)]
 
 
 def fit(model, *callbacks):
@@ -205,7 +219,7 @@ def test_the_callback_converts_a_model_that_was_fitted_before(route, eager, caps
 def test_the_callback_can_leave_the_norms():
     model = compiled()
     fit(model, FastNormCallback(convert=False))
-    assert {row.route for row in report(model)} == {"stock"}
+    assert {row.route for row in norm_rows(model)} == {"stock"}
 
 
 @pytest.mark.filterwarnings("ignore:mixed_float16 works on a CPU")
@@ -243,11 +257,11 @@ def test_the_report_prints_as_a_table():
     found = report(convert(compiled()))
     lines = str(found.layers).splitlines()
     assert lines[0].split() == ["layer", "route", "fused_with", "reason"]
-    lines = [line for line in lines if line.split()[0] in ("layer", *(r.layer for r in found))]
+    lines = [line for line in lines if line.split()[0] in ("layer", "stem", "a1", "a2", "b1", "b2")]
     lines.append(str(found).splitlines()[-1])
     assert [line.split()[0] for line in lines[1:]] == ["stem", "a1", "a2", "b1", "b2", "optimizer:"]
     assert "add + relu" in lines[3]
-    assert [row.fused_with for row in report(residual_network(fused=True))][1:3] == [
+    assert [row.fused_with for row in norm_rows(residual_network(fused=True))][1:3] == [
         ("relu",),
         ("add", "relu"),
     ]

@@ -8,7 +8,7 @@ import pytest
 from half_precision_support import dense, fit
 from keras import layers, ops
 from keras.optimizers import SGD, LossScaleOptimizer
-from support import BACKEND, assert_close, in_half, normal, run_python
+from support import BACKEND, assert_close, in_half, normal, printed, run_python
 
 from keras_fastnorm import FastNormCallback, backends, report
 from keras_fastnorm.patching import transaction
@@ -163,7 +163,7 @@ def test_after_an_overflow_it_goes_on_in_float32(old_tensor_cores, steps, start,
     assert len(losses) == 3
     assert all(np.isfinite(a).all() for a in (losses, *model.get_weights()))
     assert int(model.optimizer.iterations.numpy()) == 18
-    assert "values overflowed float16" in str(report(model))
+    assert "values overflowed float16" in printed(report(model))
     fit(model, x, y, FastNormCallback("auto"))
     assert not in_half(model)
 

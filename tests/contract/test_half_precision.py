@@ -15,6 +15,7 @@ from support import (
     images,
     in_half,
     normal,
+    printed,
     residual_network,
 )
 
@@ -141,7 +142,7 @@ def test_a_model_with_nothing_to_narrow_says_so():
     with pytest.warns(UserWarning, match="no convolution or dense layer between"):
         fit(model, x, x[:, :1], FastNormCallback("mixed_bfloat16"))
     assert not in_half(model)
-    assert "no convolution or dense layer between" in str(report(model))
+    assert "no convolution or dense layer between" in printed(report(model))
 
 
 @HALVES

@@ -5,7 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
-from support import BACKEND, assert_close, in_half
+from support import BACKEND, assert_close, in_half, printed
 from teaching_models import MODELS, gan, train_gan
 
 from keras_fastnorm import FastNormCallback, report
@@ -51,7 +51,7 @@ def test_a_tutorials_model(make, policy, tmp_path, monkeypatch):
     model, x, y, (_, error) = trained(make, FastNormCallback(policy))
     first, stock = stock_errors(make)
     print(f"{make.__name__} {policy}: from {first:.4g} to {error:.4g}, stock {stock:.4g}")
-    assert in_half(model) or "no convolution or dense layer between" in str(report(model))
+    assert in_half(model) or "no convolution or dense layer between" in printed(report(model))
     assert stock < 0.7 * first
     assert error <= 1.25 * stock + 0.01 * first
 

@@ -7,9 +7,18 @@ import numpy as np
 import pytest
 from keras import layers
 from models import Norm, twins
-from support import BACKEND, LOSS, assert_close, forward_backward, images, normal, randomize
+from support import (
+    BACKEND,
+    LOSS,
+    assert_close,
+    forward_backward,
+    images,
+    norm_rows,
+    normal,
+    randomize,
+)
 
-from keras_fastnorm import FastNormCallback, FusedBatchNormalization, convert, report
+from keras_fastnorm import FastNormCallback, FusedBatchNormalization, convert
 
 pytestmark = pytest.mark.usefixtures("native_for_any_shape")
 X, LABELS = images(8)
@@ -32,7 +41,7 @@ def classifier():
 
 
 def assert_inside(model, inside=True):
-    assert {("convolution" in row.fused_with, row.route) for row in report(model)} == {
+    assert {("convolution" in row.fused_with, row.route) for row in norm_rows(model)} == {
         (inside, "native")
     }
 
@@ -143,4 +152,4 @@ def test_a_second_frozen_norm_does_not_replace_the_first(adds, native_for_any_sh
     model = randomize(keras.Model(x, layers.BatchNormalization()(y + x if adds else y)))
     expected = model.predict_on_batch(batch := normal((2, 4, 4, 3)))
     assert_close(convert(model).predict_on_batch(batch), expected)
-    assert {row.route for row in report(model)} == {"native"}
+    assert {row.route for row in norm_rows(model)} == {"native"}

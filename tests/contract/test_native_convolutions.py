@@ -101,7 +101,8 @@ def test_without_the_compiled_library():
                 model.fit(*images(), shuffle=False, verbose=0, callbacks=callbacks)
         assert_close(*(model.weights for model in models))
         print(sum("library is missing" in str(w.message) for w in caught))
-        print(*fastnorm.report(models[0])[0][1::2], sep=": ")
+        from support import norm_rows
+        print(*norm_rows(models[0])[0][1::2], sep=": ")
     """
     route = "framework" if BACKEND == "torch" else "portable"
     assert run_python(script).splitlines() == ["1", f"{route}: the compiled library is missing"]

@@ -1,5 +1,6 @@
 """What a release promises to keep."""
 
+import importlib.metadata
 import inspect
 
 import pytest
@@ -11,9 +12,9 @@ SIGNATURES = {
     "FusedBatchNormalization": "args * activation fused kwargs",
     "FusedOptimizer": "optimizer",
     "Predictor": "model",
-    "benchmark": "model x y * work rounds",
+    "benchmark": "model x y * sample_weight batch_size work rounds",
     "convert": "model",
-    "find_batch_size": "model x y memory_limit_mb max_batch_size",
+    "find_batch_size": "model x y memory_limit_mb max_batch_size * sample_weight",
     "fold": "model",
     "recalibrate": "model x * batch_size steps",
     "report": "model",
@@ -25,6 +26,10 @@ SIGNATURES = {
 
 def test_only_these_are_exported():
     assert sorted(keras_fastnorm.__all__) == sorted(SIGNATURES)
+
+
+def test_the_version_is_the_installed_one():
+    assert keras_fastnorm.__version__ == importlib.metadata.version("keras-fastnorm")
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

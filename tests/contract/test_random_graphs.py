@@ -7,7 +7,7 @@ import pytest
 from keras import layers, ops
 from random_graphs import MOVES, SEQUENCE_MOVES, Builder
 from subclassed_twins import written_out
-from support import BACKEND, BEST_ROUTE, assert_close, forward_backward, normal, to_numpy
+from support import BACKEND, BEST_ROUTE, assert_close, forward_backward, norm_rows, normal, to_numpy
 from twins import nodes
 
 from keras_fastnorm import Predictor, convert, report
@@ -62,7 +62,7 @@ def test_a_random_graph(seed, moves, native_for_any_shape, tmp_path):
     # Eagerly, JAX would compile every op by itself.
     traced = BACKEND == "jax" or seed % 3 > 0
     compare(sides, stock, training=True, traced=traced)
-    assert {row.route for row in report(functional.model) if "norm" in row.layer} <= {BEST_ROUTE}
+    assert {row.route for row in norm_rows(functional.model) if "norm" in row.layer} <= {BEST_ROUTE}
     assert fusions(subclassed.model) == fusions(functional.model)
     check_predictor(sides[seed % 2], stock)
     for side in (*sides, stock) * 2:
@@ -96,4 +96,4 @@ def check_predictor(ours, stock):
 
 
 def fusions(model):
-    return sorted((row.route, row.fused_with) for row in report(model))
+    return sorted((row.route, row.fused_with) for row in norm_rows(model))

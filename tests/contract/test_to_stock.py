@@ -14,6 +14,7 @@ from support import (
     forward_backward,
     images,
     in_half,
+    norm_rows,
     normal,
     randomize,
     residual_network,
@@ -49,7 +50,7 @@ def test_the_same_results_from_stock_layers(make):
     assert "keras_fastnorm" not in stock.to_json()
     assert (type(stock), stock.name) == (type(model), model.name)
     assert not set(map(id, stock.weights)) & set(map(id, model.weights))
-    assert [row.layer for row in report(stock)] == [row.layer for row in report(model)]
+    assert [row.layer for row in norm_rows(stock)] == [row.layer for row in norm_rows(model)]
     assert_close(*(forward_backward(m, [X], training=True) for m in (stock, model)))
     assert_close(stock(X), model(X))
     assert_close(stock.losses, model.losses)

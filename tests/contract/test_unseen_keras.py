@@ -16,8 +16,10 @@ from support import (
     assert_close,
     forward_backward,
     images,
+    norm_rows,
     normal,
     optimizer_route,
+    printed,
     residual_network,
 )
 
@@ -65,7 +67,7 @@ def test_an_unchanged_release_stays_fast_and_quiet():
         warnings.simplefilter("always")
         model = fitted(FastNormCallback(None))
     assert not notices_in(caught)
-    assert report(model)[2][1:3] == (BEST_ROUTE, ("add", "relu"))
+    assert norm_rows(model)[2][1:3] == (BEST_ROUTE, ("add", "relu"))
     assert optimizers.route_of(model.optimizer).name == optimizer_route(BEST_ROUTE)
     assert_close(model.weights, fitted().weights)
 
@@ -89,8 +91,8 @@ def test_another_formula_for_adam(rewrite, monkeypatch):
         model = fitted(FastNormCallback(None), FastNormCallback(None))
     assert len(notices_in(caught)) == 1
     assert_close(model.weights, fitted().weights)
-    assert "optimizer: stock (Keras 3.99" in str(report(model))
-    assert {row.route for row in report(model)} == {BEST_ROUTE}
+    assert "optimizer: stock (Keras 3.99" in printed(report(model))
+    assert {row.route for row in norm_rows(model)} == {BEST_ROUTE}
 
 
 @pytest.mark.slow_on("jax", "torch")
@@ -106,7 +108,7 @@ def test_another_graph_runner(rewrite):
         convert(convert(model))
     assert len(notices_in(caught)) == 1
     assert_close(*(forward_backward(m, [X], training=True) for m in (model, stock)))
-    assert {row[1:3] for row in report(model)} == {(BEST_ROUTE, ())}
+    assert {row[1:3] for row in norm_rows(model)} == {(BEST_ROUTE, ())}
 
 
 @pytest.mark.slow_on("jax", "torch")
@@ -132,7 +134,7 @@ def test_another_norm(rewrite):
         NormPair(X.shape, "relu").check(X, normal(X.shape, 1))
     assert len(notices_in(caught)) == 1
     assert_close(*(forward_backward(m, [X], training=True) for m in (model, stock)), 0)
-    assert all(row.route == "stock" and "differs" in row.reason for row in report(model))
+    assert all(row.route == "stock" and "differs" in row.reason for row in norm_rows(model))
 
 
 def test_a_new_option_that_is_in_use(monkeypatch):
@@ -140,4 +142,4 @@ def test_a_new_option_that_is_in_use(monkeypatch):
     norms = [layers.BatchNormalization(center=center) for center in (True, False)]
     with pytest.warns(UserWarning, match="the option `center`"):
         model = convert(keras.Sequential([keras.Input((3,)), *norms]))
-    assert [row.route for row in report(model)] == [BEST_ROUTE, "stock"]
+    assert [row.route for row in norm_rows(model)] == [BEST_ROUTE, "stock"]

@@ -153,7 +153,8 @@ def test_several_cpu_devices():
             model.compile("sgd", LOSS)
             model.fit(x, y, batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
         assert_close(*(model.weights for model in models))
-        print(*fastnorm.report(models[0])[0][1::2], sep=": ")
+        from support import norm_rows
+        print(*norm_rows(models[0])[0][1::2], sep=": ")
     """
     printed = run_python(script, JAX_NUM_CPU_DEVICES="2")
     assert printed.strip() == "portable: it is distributed over several devices"

@@ -13,8 +13,9 @@ import float64
 import keras
 import numpy as np
 import tensorflow as tf
+from support import norm_rows
 
-from keras_fastnorm import convert, report
+from keras_fastnorm import convert
 
 
 def training_pass(model, x):
@@ -23,7 +24,7 @@ def training_pass(model, x):
     pools = [x for x in model.layers if _is_pool(x)]
     watched = [layer.output for layer in relus] + [layer.input for layer in pools]
     probe = keras.Model(model.input, [model.output, watched])
-    if report(model)[0].route != "stock":
+    if norm_rows(model)[0].route != "stock":
         convert(probe)
     with tf.GradientTape() as tape:
         logits, outputs = probe(x, training=True)
@@ -98,4 +99,4 @@ def _flat(values):
 
 def assert_every_norm_is_native(model):
     norms = {x.name for x in model.layers if isinstance(x, keras.layers.BatchNormalization)}
-    assert {row.layer for row in report(model) if row.route == "native"} == norms != set()
+    assert {row.layer for row in norm_rows(model) if row.route == "native"} == norms != set()

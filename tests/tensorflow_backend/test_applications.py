@@ -7,9 +7,7 @@ from real_models import (
     assert_every_norm_is_native,
     training_pass,
 )
-from support import normal
-
-from keras_fastnorm import report
+from support import norm_rows, normal
 
 QUICK = {"MobileNetV2": 64, "MobileNetV3Small": 64}
 OTHERS = {
@@ -31,4 +29,4 @@ def test_family(name, size):
         lambda model, _: training_pass(model, x),
     )
     assert_every_norm_is_native(model)
-    assert any(row.fused_with for row in report(model))
+    assert any(row.fused_with for row in norm_rows(model))

@@ -7,11 +7,20 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from models import KINDS, Norm, residual, subclassed, twins
-from support import LOSS, assert_close, forward_backward, images, in_half, normal, residual_network
+from support import (
+    LOSS,
+    assert_close,
+    forward_backward,
+    images,
+    in_half,
+    norm_rows,
+    normal,
+    residual_network,
+)
 from tensorflow.python.framework import op_callbacks
 from tf_support import count_ops, two_replicas
 
-from keras_fastnorm import FastNormCallback, convert, report
+from keras_fastnorm import FastNormCallback, convert
 
 X = normal((3, 8, 8, 3))
 
@@ -35,13 +44,13 @@ def traced_pass(model, *inputs, **options):
 def test_traced_with_an_unknown_batch_size(route, make):
     model, stock = twins(make, exact=True)
     assert_close(traced_pass(convert(model), X), traced_pass(stock, X))
-    assert {row.route for row in report(model)} == {route}
+    assert {row.route for row in norm_rows(model)} == {route}
 
 
 def test_layers_in_a_subclassed_call_merge_when_traced():
     model = convert(subclassed())
     function = tf.function(lambda x: model(x, training=True)).get_concrete_function(X)
-    rows = {row.layer: row for row in report(model)}
+    rows = {row.layer: row for row in norm_rows(model)}
     assert rows["first"].fused_with == ("relu",)
     assert rows["block"].fused_with == ("add", "hard_silu")
     assert rows["last"].fused_with == ("add", "relu")
@@ -80,7 +89,7 @@ def test_an_add_that_turns_out_to_broadcast(route, batches):
 def test_under_xla():
     model, stock = twins(residual)
     convert(model).compile("sgd", "mse", jit_compile=True)
-    for row in report(model):
+    for row in norm_rows(model):
         assert row.route == "portable"
         assert "persistent mode has no effect" in row.reason
     assert_close(traced_pass(model, X, jit_compile=True), traced_pass(stock, X))
@@ -138,5 +147,5 @@ def test_the_callback_under_a_strategy(route):
             model.compile(keras.optimizers.SGD(0.01, 0.9), LOSS)
         model.fit(*images(), batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
         results.append(model.get_weights())
-        assert {row.route for row in report(model)} == {route if callbacks else "stock"}
+        assert {row.route for row in norm_rows(model)} == {route if callbacks else "stock"}
     assert_close(*results)

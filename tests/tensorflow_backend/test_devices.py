@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from optimizer_table import RULES
-from support import NormPair, assert_close, images, normal, route_of, run_python
+from support import NormPair, assert_close, images, normal, route_of, run_python, set_up
 from tf_support import count_ops
 
 from keras_fastnorm import (
@@ -145,7 +145,7 @@ def test_a_workspace_asked_for_after_a_model_has_run(monkeypatch):
 @pytest.mark.parametrize("xla", [True, False])
 def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xla):
     monkeypatch.setattr(hardware, "has_gpu", lambda: True)
-    FastNormCallback(None).set_model(convolutional(layers.BatchNormalization(), jit_compile=xla))
+    set_up(FastNormCallback(None), convolutional(layers.BatchNormalization(), jit_compile=xla))
     assert ("With jit_compile=False" in capsys.readouterr().err) == xla
 
 
@@ -167,6 +167,6 @@ def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
     monkeypatch.setattr(native, "slower_product", lambda *_: "")
     model = convolutional(make())
-    FastNormCallback("auto").set_model(model)
+    set_up(FastNormCallback("auto"), model)
     assert (half_precision.state_of(model) is None) == (dtype == "float32")
     assert ("our convolutions need float32" in capsys.readouterr().err) == (dtype == "float32")

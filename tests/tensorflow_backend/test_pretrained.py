@@ -9,7 +9,7 @@ from real_models import (
     assert_every_norm_is_native,
     training_pass,
 )
-from support import assert_close, normal
+from support import assert_close, norm_rows, normal
 
 from keras_fastnorm import FusedOptimizer, Predictor, convert, fold, report
 
@@ -65,7 +65,7 @@ def test_logits_converted_and_folded(tensors):
     predictor = Predictor(stock)
     assert_close([predictor(x), predictor(x[::-1])[::-1]], [expected] * 2)
     assert "1 native and 0" in report(predictor).notes[0]
-    assert all("convolution" in row.fused_with for row in report(model))
+    assert all("convolution" in row.fused_with for row in norm_rows(model))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -35,21 +35,21 @@ def test_the_form_that_runs(size, op, form):
     assert form in report(model)[0].reason
     assert op in traced_ops(model, spec)
     assert op not in traced_ops(revert(model), spec)
-    assert not report(model)
+    assert "smaller than" not in report(model)[0].reason
 
 
 @pytest.mark.parametrize(("size", "options"), [(3, {}), (2, {"dilation_rate": 2})])
 def test_other_convolutions_are_left(size, options):
     model = convert(convolution((size, size), **options))
     model(normal((1, size, size, 4)))
-    assert not report(model)
+    assert "smaller than" not in report(model)[0].reason
 
 
 def test_a_size_known_only_when_called_and_mixed_precision():
     model, stock = twins(lambda: convolution((None, None), dtype="mixed_bfloat16"))
     x = normal((2, 1, 1, 4))
     assert_close(*(forward_backward(m, [x]) for m in (convert(model), stock)), 2.0**-7)
-    assert len(report(model)) == 1
+    assert "smaller than its kernel" in report(model)[0].reason
 
 
 def test_an_empty_batch():

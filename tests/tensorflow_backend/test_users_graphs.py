@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from models import Norm, conv, twins
-from support import LOSS, assert_close, images, normal, route_of
+from support import LOSS, assert_close, images, norm_rows, normal, route_of
 
-from keras_fastnorm import FastNormCallback, convert, report
+from keras_fastnorm import FastNormCallback, convert
 
 X = normal((3, 4, 4, 4))
 ANY_BATCH = [tf.TensorSpec((None, *X.shape[1:]))]
@@ -61,7 +61,7 @@ def test_guided_backpropagation(training):
     ours, expected = (saliency(m, {"Relu": "GuidedRelu"}) for m in (convert(model), stock))
     assert_close(ours, expected)
     assert tf.reduce_max(abs(expected - plain)) > 0.01
-    assert "a gradient is overridden" in report(model)[0].reason
+    assert "a gradient is overridden" in norm_rows(model)[0].reason
 
 
 @pytest.mark.parametrize("norm", [Norm, layers.LayerNormalization])

@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from models import Norm, residual, subclassed, twins
-from support import LOSS, assert_close, images, normal, randomize, residual_network
+from support import LOSS, assert_close, images, norm_rows, normal, randomize, residual_network
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 from tf_support import count_ops, give_exact_moments, native
 
-from keras_fastnorm import FastNormCallback, convert, report, to_stock
+from keras_fastnorm import FastNormCallback, convert, to_stock
 
 X = normal((3, 8, 8, 3))
 ANY_BATCH = [tf.TensorSpec((None, *X.shape[1:]))]
@@ -35,7 +35,7 @@ def compare(function, *, signature=ANY_BATCH, inputs=(X,)):
         for p in (convert(parts), stock)
     ]
     assert_close(*results)
-    return report(parts)[0]
+    return norm_rows(parts)[0]
 
 
 def weighted(y):
@@ -167,7 +167,7 @@ def test_a_gradient_penalty_through_control_flow(flow, make, batch):
     model, stock = twins(make)
     give_exact_moments(*(x for x in stock._flatten_layers() if isinstance(x, Norm)))
     assert_close(penalty(convert(model)), penalty(stock))
-    assert report(model)[0].route == "native"
+    assert norm_rows(model)[0].route == "native"
 
 
 def test_a_momentum_in_a_tf_variable(route):
@@ -181,7 +181,7 @@ def test_a_momentum_in_a_tf_variable(route):
         momentum.assign(value)
         assert_close(*(step() for step in steps))
         assert_close(model.get_weights(), stock.get_weights())
-    assert report(model)[0].route == route
+    assert norm_rows(model)[0].route == route
 
 
 class Exporter(keras.callbacks.Callback):

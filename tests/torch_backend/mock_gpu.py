@@ -159,6 +159,8 @@ def count_a_step(fused=True):
         "allocations": allocations,
         # Of functions with one name and line, such as named tuples', pstats counts only one.
         "calls": sum(entry.callcount for entry in profile.getstats()),
-        "routes": sorted({row.route for row in keras_fastnorm.report(model)}),
+        "routes": sorted(
+            {row.route for row in keras_fastnorm.report(model) if row.layer.endswith("_bn")}
+        ),
     }
     print(json.dumps(found))

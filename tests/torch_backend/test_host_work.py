@@ -6,9 +6,18 @@ import pytest
 import torch
 from keras import layers
 from models import Norm, conv, functional, nested, residual, shared, twins
-from support import LOSS, assert_close, forward_backward, images, normal, residual_network, route_of
+from support import (
+    LOSS,
+    assert_close,
+    forward_backward,
+    images,
+    norm_rows,
+    normal,
+    residual_network,
+    route_of,
+)
 
-from keras_fastnorm import convert, report, revert
+from keras_fastnorm import convert, revert
 from keras_fastnorm.compat import walks
 from keras_fastnorm.graph import compiler, reading
 
@@ -42,7 +51,7 @@ def test_a_program_is_compiled_once_for_each_shape_and_mode(route, make, monkeyp
     monkeypatch.setattr(reading, "read_layer", None)
     for x, training in calls:
         assert_alike(model, stock, x + 1, tolerance, training)
-    assert {row.route for row in report(model)} == {route}
+    assert {row.route for row in norm_rows(model)} == {route}
 
 
 CHANGES = {

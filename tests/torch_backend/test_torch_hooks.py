@@ -3,9 +3,9 @@
 import pytest
 import torch
 from models import residual, twins
-from support import assert_close, forward_backward, normal
+from support import assert_close, forward_backward, norm_rows, normal
 
-from keras_fastnorm import convert, report
+from keras_fastnorm import convert
 
 X = normal((3, 8, 8, 3))
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -33,7 +33,7 @@ def test_a_hook_on_one_layer(kind, name):
     assert len(ours[1]) == len(theirs[1]) == 1
     assert_close(ours, theirs)
     model(X)  # the hook is gone
-    assert [row.fused_with for row in report(model)] == [("relu",), (), ("add", "relu6")]
+    assert [row.fused_with for row in norm_rows(model)] == [("relu",), (), ("add", "relu6")]
 
 
 @pytest.mark.parametrize("kind", HOOKS)
@@ -49,4 +49,4 @@ def test_a_hook_on_all_modules(kind):
 def test_the_report_names_the_hook():
     model = convert(residual())
     model.get_layer("act").register_full_backward_hook(lambda *_: None)
-    assert report(model)[0].reason == "act has a hook"
+    assert norm_rows(model)[0].reason == "act has a hook"

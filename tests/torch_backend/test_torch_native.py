@@ -5,11 +5,11 @@ import pytest
 import torch
 from keras import layers
 from models import Norm, every_kernel, twins
-from support import assert_close, forward_backward, normal, run_python
+from support import assert_close, forward_backward, norm_rows, normal, run_python
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 
-from keras_fastnorm import convert, report
+from keras_fastnorm import convert
 from keras_fastnorm.backends.torch import NATIVE_RUNS
 from keras_fastnorm.ops.activations import RELU
 from keras_fastnorm.ops.batch_norm import BatchNorm
@@ -72,7 +72,7 @@ def test_autograd(way, make, training):
         sources = [x, *(w.value for w in each.trainable_weights)]
         results.append(way(lambda x, each=each: each(x, training=training), x, sources))
     assert_close(*results, 1e-4 if way is twice else 1e-5)
-    assert {row.route for row in report(model)} == {"native"}
+    assert {row.route for row in norm_rows(model)} == {"native"}
 
 
 @pytest.mark.parametrize("transform", ["grad", "jacfwd", "vmap"])
@@ -82,7 +82,7 @@ def test_torch_func(transform):
     x = torch.stack([x, x * x]) if transform == "vmap" else x
     run = getattr(torch.func, transform)
     assert_close(*(run(lambda x, m=m: m(x).sin().sum())(x) for m in (model, stock)))
-    assert all("torch.func" in row.reason for row in report(model))
+    assert all("torch.func" in row.reason for row in norm_rows(model))
 
 
 @pytest.mark.parametrize(("make", "count"), [(network, 5), (every_kernel, 11)])
@@ -145,7 +145,8 @@ def test_two_processes_and_forked_workers(tmp_path):
             for _ in range(3):
                 LOSS(y, parallel(x, training=True)).backward()
             results.append([w.value.grad for w in model.trainable_weights] + model.weights)
-            routes = {row.route for row in fastnorm.report(model)}
+            from support import norm_rows
+            routes = {row.route for row in norm_rows(model)}
             assert routes == ({"native"} if len(results) == 1 else {"stock"})
         assert_close(*results)
         torch.distributed.destroy_process_group()

@@ -15,6 +15,7 @@ from support import (
     assert_no_less_accurate,
     exact_pass,
     images,
+    norm_rows,
     normal,
     residual_network,
     route_of,
@@ -22,7 +23,7 @@ from support import (
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keras_fastnorm import FastNormCallback, convert, optimizers, report
+from keras_fastnorm import FastNormCallback, convert, optimizers
 from keras_fastnorm.backends.torch import compat
 
 
@@ -173,4 +174,4 @@ def test_fit_with_jit_compile():
         model.fit(*images(), batch_size=8, shuffle=False, verbose=0, callbacks=callbacks)
         results.append(model.get_weights())
     assert_close(*results)
-    assert {row.route for row in report(model)} == {"native"}
+    assert {row.route for row in norm_rows(model)} == {"native"}

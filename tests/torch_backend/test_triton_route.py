@@ -14,6 +14,7 @@ from support import (
     exact_pass,
     forward_backward,
     images,
+    norm_rows,
     normal,
     residual_network,
     route_of,
@@ -22,7 +23,7 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 from triton_support import guard
 
-from keras_fastnorm import FastNormCallback, convert, optimizers, report
+from keras_fastnorm import FastNormCallback, convert, optimizers
 from keras_fastnorm.backends.torch.triton import norm_launches, sample_norm_launches
 
 pytestmark = pytest.mark.usefixtures("triton_route")
@@ -87,7 +88,7 @@ def test_torch_func_takes_another_route_and_says_so():
     pair, x = NormPair((4, 3), "silu"), tensor(normal((2, 4, 3)))
     calls = pair.call_fused, pair.call_stock
     assert_close(*(torch.vmap(lambda x, f=f: f(x, training=False))(x) for f in calls))
-    assert "torch.func" in report(pair.fused)[0].reason
+    assert "torch.func" in norm_rows(pair.fused)[0].reason
 
 
 @RULES
@@ -155,7 +156,7 @@ def test_torch_compile_keeps_the_kernels_and_the_merging():
         ours = forward_backward(model, [x], lambda x: compiled(x, training=True))
         assert_close(ours, forward_backward(stock, [x], training=True))
     assert len(backend.graphs) == 1
-    assert targets(backend).count("keras_fastnorm.triton.default") == len(report(model))
+    assert targets(backend).count("keras_fastnorm.triton.default") == len(norm_rows(model))
     assert not any("relu" in target for target in targets(backend))
 
     for each in (model, stock):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from models import residual, twins
 from optimizer_table import Twins, adam
-from support import NormPair, assert_close, forward_backward, normal, route_of
+from support import NormPair, assert_close, forward_backward, norm_rows, normal, route_of
 
 from keras_fastnorm import convert, notices, optimizers, report
 from keras_fastnorm.backends.torch import context
@@ -76,7 +76,7 @@ def test_the_faster_one_is_kept(monkeypatch, ours, route):
     steps = Twins(adam(global_clipnorm=1.0), [(5,)]).run(2)
     steps.check(route)
     assert route_of(pair.fused) == route and not our_notices(caught)
-    for reason in (report(pair.fused)[0].reason, optimizers.route_of(steps.fused).reason):
+    for reason in (norm_rows(pair.fused)[0].reason, optimizers.route_of(steps.fused).reason):
         assert ("slower" in reason) == (route == "framework")
     count = len(readings)
     pair.check(normal(SHAPE), normal(SHAPE, 1))
@@ -123,7 +123,7 @@ def test_a_bad_kernel_falls_back_with_one_notice(monkeypatch, name, fault, reaso
             steps.check("framework")
     assert [reason in notice for notice in our_notices(caught)] == [True]
     assert route_of(pair.fused) == "framework"
-    assert reason in report(pair.fused)[0].reason
+    assert reason in norm_rows(pair.fused)[0].reason
     assert reason in optimizers.route_of(steps.fused).reason
 
 
@@ -139,7 +139,7 @@ def test_a_failure_after_the_trial_loses_nothing(monkeypatch, name):
         x = normal((2, 8, 8, 3), step)
         assert_close(*(forward_backward(each, [x], training=True) for each in (model, stock)))
         steps.run(1).check("framework" if step else "triton")
-    assert {row.route for row in report(model)} == {"framework"}
+    assert {row.route for row in norm_rows(model)} == {"framework"}
 
 
 def test_a_trial_that_runs_out_of_memory_turns_nothing_else_off(monkeypatch):
@@ -149,7 +149,7 @@ def test_a_trial_that_runs_out_of_memory_turns_nothing_else_off(monkeypatch):
     monkeypatch.setattr(trials, "_seconds", exhausted)
     pair = NormPair(SHAPE)
     pair.check(normal(SHAPE))
-    assert "no memory" in report(pair.fused)[0].reason and not launch.failure
+    assert "no memory" in norm_rows(pair.fused)[0].reason and not launch.failure
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -176,7 +176,7 @@ def test_without_triton(monkeypatch):
     monkeypatch.setattr(launch, "_triton", lambda: "Triton is not installed")
     pair = NormPair(SHAPE)
     pair.check(normal(SHAPE))
-    assert report(pair.fused)[0].reason == "Triton is not installed"
+    assert norm_rows(pair.fused)[0].reason == "Triton is not installed"
     monkeypatch.setenv(kernels.VARIABLE, "triton")
     with pytest.raises(RuntimeError, match="Triton is not installed"):
         pair.call_fused(normal(SHAPE))

@@ -30,6 +30,8 @@ def find_batch_size(
     y: Any = None,
     memory_limit_mb: float | None = None,
     max_batch_size: int | None = None,
+    *,
+    sample_weight: Any = None,
 ) -> int:
     """Returns the largest batch size that trains within memory, less a margin.
 
@@ -40,11 +42,13 @@ def find_batch_size(
 
     Args:
         model: A compiled model. Under a `tf.distribute` strategy the answer is the global size.
-        x: A few samples, as an array or nested arrays. They are repeated to fill a batch.
+        x: What `fit` takes: a few samples as arrays, or a data set, of which it reads the first
+            batch. The samples are repeated to fill a batch.
         y: Their targets, if the model needs any.
         memory_limit_mb: The most MiB to use: the whole process's resident memory on a CPU, or
             each device's memory on a GPU. The free memory and the cgroup's limit always apply.
         max_batch_size: The largest answer wanted.
+        sample_weight: The samples' weights, if you train with any.
 
     Raises:
         MemoryError: If one sample doesn't fit.
@@ -55,7 +59,8 @@ def find_batch_size(
     _check_model(model)
     _check_positive("memory_limit_mb", memory_limit_mb, numbers.Real, "number")
     _check_positive("max_batch_size", max_batch_size, numbers.Integral, "integer")
-    samples = trial.as_arrays(x, y)
+    samples = trial.as_arrays(x, y, sample_weight)
+    trial.check_targets(model, samples[1])
     replicas, unit = _replicas(model), _shards()
 
     if max_batch_size is not None and max_batch_size < unit:
@@ -132,11 +137,6 @@ def _search(
         idle = memory.resident_mb()
         fatal = idle + memory.available_mb()
         limit = min(limit, fatal)
-        if math.isinf(limit):
-            raise ValueError(
-                "Expected `memory_limit_mb`, since this system doesn't tell its free memory. "
-                "Received: memory_limit_mb=None"
-            )
         if (least := idle + _least_step_mb(model)) > limit:
             raise _too_large(f"a step needs at least {least:.0f} MiB, of {limit:.0f} MiB allowed")
     base = peak_at(1)

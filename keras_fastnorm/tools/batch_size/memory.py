@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import gc
-import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import psutil
 
 from keras_fastnorm import cgroups
 
@@ -21,6 +22,8 @@ def peak_mb() -> float:
     # Not getrusage where there is a choice: on Linux it starts from the parent's peak.
     if kilobytes := _field(cgroups.PROC / "self/status", "VmHWM"):
         return kilobytes / 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / MB
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -28,15 +31,12 @@ def peak_mb() -> float:
 
 
 def resident_mb() -> float:
-    """The resident memory now, or its peak on a system that tells only that."""
-    kilobytes = _field(cgroups.PROC / "self/status", "VmRSS")
-    return kilobytes / 1024 if kilobytes else peak_mb()
+    return psutil.Process().memory_info().rss / MB
 
 
 def available_mb() -> float:
-    """What the machine and every enclosing cgroup have left; infinite where that is unknown."""
-    free = _field(cgroups.PROC / "meminfo", "MemAvailable")
-    return min([math.inf if free is None else free / 1024, *_cgroup_headrooms()])
+    """What the machine and every enclosing cgroup have left."""
+    return min([psutil.virtual_memory().available / MB, *_cgroup_headrooms()])
 
 
 def peak_during(work: Callable[[], object]) -> float:

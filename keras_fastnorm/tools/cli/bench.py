@@ -7,6 +7,8 @@ import sys
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from keras_fastnorm.tools.cli import contenders, doctor
 from keras_fastnorm.tools.cli.contenders import Contender, Result
 from keras_fastnorm.tools.cli.workloads import Workload, resolved
@@ -49,6 +51,7 @@ def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
         **{side: _figures(results[side], workload.batch_size) for side in _SIDES},
         "speedup": pairing.ratio(stock.seconds, fused.seconds)._asdict(),
         "same_loss": same_loss(stock, fused, precision),
+        "values_compared": is_telling(stock, precision),
         "shares": fused.shares,
     }
 
@@ -56,7 +59,20 @@ def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
 def same_loss(stock: Result, fused: Result, precision: str) -> bool:
     """In the first step only: training amplifies rounding, so any two runs drift apart."""
     tolerance = 1e-3 if precision == "float32" else 3e-2
-    return abs(fused.first_loss - stock.first_loss) <= tolerance * abs(stock.first_loss)
+    if not abs(fused.first_loss - stock.first_loss) <= tolerance * abs(stock.first_loss):
+        return False
+    # An untrained network magnifies half precision's rounding until single values tell nothing.
+    pairs = zip(stock.samples, fused.samples, strict=True) if precision == "float32" else ()
+    return all(_size(np.subtract(a, b)) <= 1e-2 * np.std(a) + 1e-6 * _size(a) for a, b in pairs)
+
+
+def is_telling(stock: Result, precision: str) -> bool:
+    """Whether the values that were compared vary by enough for an error to show."""
+    return precision == "float32" and any(np.std(a) > 1e-4 * _size(a) for a in stock.samples)
+
+
+def _size(values: Any) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))
 
 
 def _figures(result: Result, batch_size: int) -> dict[str, float | None]:
@@ -80,13 +96,23 @@ def heading(summary: dict[str, Any]) -> list[str]:
     ]
 
 
+def _verdict(summary: dict[str, Any]) -> str:
+    results = "losses and gradients" if summary["work"] == "train" else "outputs"
+    if not summary["same_loss"]:
+        return f"The {results} differ."
+    if summary["values_compared"]:
+        return f"Both give the same {results}."
+    why = "they are all nearly equal" if summary["precision"] == "float32" else "of the precision"
+    return f"The {results} were compared only roughly, because {why}."
+
+
 def _table(summary: dict[str, Any]) -> str:
     lines = [*heading(summary), f"\n{'':18}{'stock':>12}{'fused':>12}"]
-    noun, nouns = ("loss", "losses") if summary["work"] == "train" else ("output", "outputs")
+    noun = "loss" if summary["work"] == "train" else "output"
     for label, key, style in _LINES:
         values = (math.nan if summary[s][key] is None else summary[s][key] for s in _SIDES)
         label = label.replace("loss", noun)
         lines.append(f"{label:18}" + "".join(f"{value:>12{style}}" for value in values))
     lines += ["", pairing.Ratio(**summary["speedup"]).sentence()]
-    lines.append(f"Both give the same {noun}." if summary["same_loss"] else f"The {nouns} differ.")
+    lines.append(_verdict(summary))
     return "\n".join(lines + (["", *shares.table(summary["shares"])] if summary["shares"] else []))

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,7 @@ class Result:
     seconds: list[float]
     peak_mb: float  # the GPU's where there is one, and else the process's
     shares: Shares | None = None
+    samples: Sequence[Sequence[float]] = ()  # of the first step's results, if the step keeps any
 
 
 def race(
@@ -65,7 +66,8 @@ def race(
         for name, worker in workers.items():
             peak = worker.ask("peak")
             parts = worker.ask("shares") if contenders[name].profiled else None
-            results[name] = Result(firsts[name][0], firsts[name][1], times[name], peak, parts)
+            loss, seconds, samples = firsts[name]
+            results[name] = Result(loss, seconds, times[name], peak, parts, samples)
         return results
 
 
@@ -115,7 +117,7 @@ def serve() -> None:
                 answer("value", None)
             elif request == "first":
                 start = time.perf_counter()
-                answer("value", [step(), time.perf_counter() - start])
+                answer("value", [step(), time.perf_counter() - start, getattr(step, "samples", [])])
             elif request == "time":
                 answer("value", pairing.timer(step)())
             elif request == "shares":

@@ -1,6 +1,5 @@
 """`doctor`: what is active here, whether it computes rightly, and what to change."""
 
-import importlib.metadata
 import os
 import platform
 import sys
@@ -8,7 +7,7 @@ import warnings
 
 import keras
 
-from keras_fastnorm import cudnn, hardware, notices
+from keras_fastnorm import __version__, cudnn, hardware, notices
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.native import library
 from keras_fastnorm.ops.kernels import VARIABLE, forced
@@ -28,7 +27,7 @@ def environment() -> dict[str, str]:
 
 def run() -> int:
     """Returns the exit status: 1 if the self-test fails."""
-    facts = {"keras_fastnorm": _version(), "python": platform.python_version(), **environment()}
+    facts = {"keras_fastnorm": __version__, "python": platform.python_version(), **environment()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the advice below says the same
         kernels, advice = _kernels()
@@ -53,19 +52,12 @@ def run() -> int:
     return 0 if passed else 1
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("keras-fastnorm")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _kernels() -> tuple[dict[str, str], list[str]]:
     if BACKEND.native_problem is None:
         return {}, []
     if problem := BACKEND.native_problem():
-        advice = f"The native route is off, because {problem}. Install a C++17 compiler, and then "
-        return {"library": problem}, [advice + "this package again, with pip's --no-cache-dir."]
+        advice = f"The native route is off, because {problem}. {library.REMEDY}"
+        return {"library": problem}, [advice]
     loaded = library.require()
     isa = f"{loaded.isa} (this CPU has {', '.join(loaded.supported_isas)})"
     return {"library": str(loaded.path), "instruction set": isa, "threads": str(loaded.threads)}, []

@@ -19,6 +19,7 @@ from keras_fastnorm.tools.cli.contenders import Contender
 from keras_fastnorm.tools.to_stock import to_stock
 
 MODES = ("graph", "eager", "xla")
+_SAMPLED = 4096
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
 
 
@@ -71,7 +72,10 @@ def load(workload: Workload, fused: bool) -> keras.Model:
     if not workload.model.endswith(".keras"):
         shape = [workload.image_size or 224] * 2
         shape.insert(0 if keras.config.image_data_format() == "channels_first" else 2, 3)
-        return getattr(keras.applications, workload.model)(weights=None, input_shape=tuple(shape))
+        # Untrained, its probabilities are all equal, and would hide any error in the logits.
+        last = {"classifier_activation": None} if workload.work == "predict" else {}
+        make = getattr(keras.applications, workload.model)
+        return make(weights=None, input_shape=tuple(shape), **last)
     model = model_files.load(workload.model, workload.imports)
     if graph_api.inner_graph(model) is None:
         raise ValueError("Expected a Functional or Sequential model, whose inputs are known.")
@@ -93,6 +97,10 @@ class Step:
     """A step on one random batch, by default of SGD. The first includes the callback's work.
 
     It gives the loss. In prediction the first gives the outputs' root mean square, and others 0.
+
+    Attributes:
+        samples: Some values of each of the first step's outputs, or of its last kernel's gradient.
+            An untrained model's loss hardly depends on what its layers compute, but these do.
     """
 
     def __init__(
@@ -103,6 +111,7 @@ class Step:
         optimizer: keras.Optimizer | None = None,
     ) -> None:
         self.model, self._trains, self._is_first = model, workload.work == "train", True
+        self.samples: list[list[float]] = []
         self._x, self._y, loss = _task(model, workload)
         # JAX has no graph but XLA's, and PyTorch none but torch.compile's.
         mode = workload.mode
@@ -120,9 +129,22 @@ class Step:
         if is_first and self._callback:
             self._callback.set_model(self.model)
         if self._trains:
-            return float(self.model.train_on_batch(self._x, self._y, return_dict=True)["loss"])
+            loss = self.model.train_on_batch(self._x, self._y, return_dict=True)["loss"]
+            if is_first:  # after one step, SGD's momentum is in proportion to the gradient
+                momentums = getattr(self.model.optimizer, "momentums", [])
+                self.samples = list(map(_sample, [m for m in momentums if m.ndim > 1][-1:]))
+            return float(loss)
         outputs = keras.tree.flatten(self.model.predict_on_batch(self._x))
-        return sum(float(np.mean(np.float64(y) ** 2) ** 0.5) for y in outputs) if is_first else 0.0
+        if not is_first:
+            return 0.0
+        self.samples = list(map(_sample, outputs))
+        return sum(float(np.mean(np.float64(y) ** 2) ** 0.5) for y in outputs)
+
+
+def _sample(tensor: Any) -> list[float]:
+    values = np.ravel(keras.ops.convert_to_numpy(tensor))
+    places = np.random.default_rng(0).integers(0, values.size or 1, min(values.size, _SAMPLED))
+    return [float(value) for value in values[places]] or [0.0]
 
 
 def _task(model: keras.Model, workload: Workload) -> tuple[Any, Any, str]:

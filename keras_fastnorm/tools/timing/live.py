@@ -41,7 +41,14 @@ class Timing:
 
 
 def benchmark(
-    model: keras.Model, x: Any, y: Any = None, *, work: str = "train", rounds: int = 7
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+    work: str = "train",
+    rounds: int = 7,
 ) -> Timing:
     """Times stock Keras against this package, on your model and your batch.
 
@@ -51,8 +58,10 @@ def benchmark(
 
     Args:
         model: Any model; to train, a compiled one.
-        x: One batch, as an array or nested arrays.
-        y: Its targets, if training needs any.
+        x: What `fit` takes: arrays, or a data set, of which it times the first batch.
+        y: The targets for arrays, if training needs any.
+        sample_weight: The weights for arrays, if you train with any.
+        batch_size: How many of the samples to time. By default it is all those in the arrays.
         work: "train" for a step of `fit`, or "predict" for one of `predict`.
         rounds: Pairs of timings.
 
@@ -63,19 +72,21 @@ def benchmark(
     Example:
         >>> print(benchmark(model, images[:32], labels[:32]))
     """
-    _check(model, work, rounds)
+    _check(model, work, rounds, batch_size)
     trains = work == "train"
-    x, y = trial.as_arrays(x, y if trains else None)
+    batch = trial.as_arrays(x, *((y, sample_weight) if trains else (None, None)))
+    x, y, _ = batch = keras.tree.map_structure(lambda a: a if a is None else a[:batch_size], batch)
     step: Callable[[], object] = functools.partial(model.predict_on_batch, x)
     if trains:
-        step = functools.partial(model.train_on_batch, x, y, return_dict=True)
+        trial.check_targets(model, y)
+        step = functools.partial(model.train_on_batch, *batch, return_dict=True)
     elif not model.built:
         step()
 
     with (
         pairing.progress(model.name, 2 * (rounds + 2) + 1) as tick,
         _stepping_as_in_fit(model),
-        trial.undone(model, (x, y, None) if trains else None),
+        trial.undone(model, batch if trains else None),
         sides.of(model) as both,
     ):
         for side in both.values():
@@ -96,13 +107,14 @@ def _stepping_as_in_fit(model: keras.Model) -> contextlib.AbstractContextManager
     return undo_log.replaced(model, "train_step", trainer_api.train_step_as_in_fit(model))
 
 
-def _check(model: Any, work: Any, rounds: Any) -> None:
+def _check(model: Any, work: Any, rounds: Any, batch_size: Any) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"Expected a Keras 3 model. Received: {model!r}")
     if work not in WORKS:
         raise ValueError(f"Expected `work` to be 'train' or 'predict'. Received: work={work!r}")
-    if not isinstance(rounds, numbers.Integral) or isinstance(rounds, bool) or rounds < 1:
-        raise ValueError(f"Expected `rounds` to be a positive integer. Received: rounds={rounds!r}")
+    for name, n in (("rounds", rounds), ("batch_size", 1 if batch_size is None else batch_size)):
+        if not isinstance(n, numbers.Integral) or isinstance(n, bool) or n < 1:
+            raise ValueError(f"Expected `{name}` to be a positive integer. Received: {name}={n!r}")
     if work == "train" and not model.compiled:
         raise ValueError("Expected a compiled model. Call `compile`, or pass work='predict'.")
     if BACKEND.devices.spans_processes(model):

@@ -11,7 +11,7 @@ import keras
 
 from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api, trainer_api
-from keras_fastnorm.graph import report, summary
+from keras_fastnorm.graph import choices, report, summary
 from keras_fastnorm.patching import held_optimizers, traces, undo_log
 
 _LABEL = BACKEND.profiler.PREFIX + "{}x"
@@ -43,7 +43,7 @@ def measure(model: keras.Model, step: Callable[[], object]) -> Shares:
         return Shares(rows=[], left_to_stock=None, note=f"profiling failed ({error})")
 
     routes = {id(found.layer): found.choice.route.name for found in report.findings_of(model)}
-    groups = [(summary.type_name(x), routes.get(id(x), "stock")) for x in layers]
+    groups = [(choices.type_name(x), routes.get(id(x), "stock")) for x in layers]
     compiled = keras_api.steps_are_compiled(model)
     groups += [("optimizer", report.optimizer_route(x, compiled).name) for x in optimizers]
     seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
