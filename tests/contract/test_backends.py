@@ -18,7 +18,7 @@ def test_everything_works_without_tensorflow():
             fastnorm.setup()
             model.fit(*images(4), callbacks=[fastnorm.FastNormCallback()], verbose=0)
             stock = fastnorm.to_stock(fastnorm.revert(model))
-            print(sum("norm" in row.layer for row in fastnorm.report(model)), len(stock.layers))
+            print(len(norm_rows(model)), len(stock.layers))
         print(fastnorm.find_batch_size(model, *images(2), max_batch_size=2))
     """
     assert run_python(script).split() == ["5", "20", "5", "20", "2"]
