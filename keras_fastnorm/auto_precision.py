@@ -1,4 +1,4 @@
-"""Why `precision="auto"` passes up the hardware's half precision for one model."""
+"""Decides whether `precision="auto"` should keep a model in float32 despite the hardware."""
 
 import math
 
@@ -16,7 +16,7 @@ _MOST_BY_WINOGRAD = 0.75
 
 
 def reason_against(model: keras.Model, policy: str) -> str:
-    """Reads on from "since"; empty if there is none."""
+    """Why the model is faster without `policy`, as a clause to follow "since"; or ""."""
     if (
         policy == "mixed_bfloat16"
         and not trials.bfloat16_tile()
@@ -27,7 +27,7 @@ def reason_against(model: keras.Model, policy: str) -> str:
 
 
 def _has_faster_convolutions(model: keras.Model) -> bool:
-    """Ours for depthwise layers and for 3x3 ones do less work than the framework's."""
+    """Whether our float32 depthwise or Winograd kernels gain more here than bfloat16 would."""
     native = {row.layer for row in report(model).layers if row.route == "native"}
     by_winograd = total = 0
     for layer in keras_api.all_layers(model):
@@ -44,7 +44,7 @@ def _has_faster_convolutions(model: keras.Model) -> bool:
 
 
 def _is_depthwise(layer: keras.Layer) -> bool:
-    """Not so a separable layer, whose 1x1 half gains more from bfloat16."""
+    """A separable layer doesn't count, since its 1x1 half gains more from bfloat16."""
     if isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D) and layer.built:
         return layer.groups > 1 and keras_api.stored_kernel(layer).shape[-2] == 1
     return isinstance(layer, conv.DEPTHWISE)

@@ -1,4 +1,4 @@
-"""The one line that a user adds to `fit`."""
+"""`FastNormCallback`, which converts a model and fuses its optimizers when `fit` starts."""
 
 import collections
 from typing import Any
@@ -56,7 +56,7 @@ class FastNormCallback(keras.callbacks.Callback):
         self._conv_workspace_mb = conv_workspace_mb
         self._convert = convert
         self._fuse_optimizer = fuse_optimizer
-        self._waiting: tuple[keras.Model, list[str]] | None = None  # with the notes for its line
+        self._waiting: tuple[keras.Model, list[str]] | None = None  # until the summary is logged
 
     def set_model(self, model: keras.Model) -> None:
         # Not in on_train_begin: by then the step is made, and BackupAndRestore may have loaded.
@@ -87,17 +87,17 @@ class FastNormCallback(keras.callbacks.Callback):
         self._announce_after("predict_function")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        """A custom loop may take its steps without Keras' functions."""
+        """Logs the summary for a custom loop, which may never call Keras' step functions."""
         self._announce()
 
     def _announce_after(self, name: str) -> None:
-        """The line tells what the first step ran. It comes before the progress bar is drawn.
+        """Wraps the step `name` to log the summary after its first call, before the progress bar.
 
         An `on_train_batch_end` would make Keras wait for the device after every step.
         """
         model = self._waiting[0] if self._waiting else None
         step = getattr(model, name, None)
-        # A custom loop, which never calls it, would pile up a wrapper for each batch.
+        # Wrap only once: a custom loop never calls the step, so wrappers would pile up.
         if step is None or getattr(step, "__module__", "") == __name__:
             return
 
@@ -156,13 +156,13 @@ def _has_convolved(model: keras.Model) -> bool:
 
 
 def _own_policies(model: keras.Model) -> set[str]:
-    """Of the layers that compute in floats, unlike a tokenizer."""
+    """The policies of the layers that compute in floats, which leaves out a tokenizer."""
     layers = (x for x in keras_api.all_layers(model) if not isinstance(x, keras.layers.InputLayer))
     return {layer.dtype_policy.name for layer in layers if "float" in layer.compute_dtype}
 
 
 def _policies(model: keras.Model) -> set[str]:
-    """Those that the model trains in."""
+    """The policies that the model trains in: the callback's if it set one, else the layers'."""
     state = half_precision.state_of(model)
     return {state.policy} if state and not state.given_up else _own_policies(model)
 

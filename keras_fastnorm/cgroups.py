@@ -11,7 +11,7 @@ ROOT = Path("/sys/fs/cgroup")
 
 
 def folders(controller: str) -> Iterator[tuple[Path, int]]:
-    """Each group that encloses this process, and its version of the interface."""
+    """Yields the folder of each cgroup that encloses this process, and its version (1 or 2)."""
     for line in read(PROC / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -7,11 +7,11 @@ WORKSPACE = "TF_CUDNN_WORKSPACE_LIMIT_IN_MB"
 
 _ours: dict[str, str] = {}
 _at_first_use: dict[str, object] = {}
-_asked_for: set[str] = set()  # the variables that a user set through us by name
+_asked_for: set[str] = set()  # the variables that a user set by an explicit argument
 
 
 def exported(name: str) -> bool:
-    """Whether the user set this variable, rather than we."""
+    """Whether the variable's value came from the user's environment, and not from `assign`."""
     return bool(os.environ.get(name)) and os.environ[name] != _ours.get(name)
 
 
@@ -36,7 +36,7 @@ def set_persistent(wanted: bool, by_name: bool) -> None:
 
 
 def persistent_by_default() -> bool:
-    """Whether TensorFlow has the mode on though no one asked for it."""
+    """Whether the persistent mode is on only because that is our default."""
     is_on = _at_first_use.get(PERSISTENT, persistent())
     return bool(is_on) and PERSISTENT not in _asked_for and not exported(PERSISTENT)
 
@@ -50,7 +50,7 @@ _READERS = {PERSISTENT: persistent, WORKSPACE: workspace_mb}
 
 
 def note_use(*names: str) -> None:
-    """TensorFlow reads each variable once: at its first fused norm, or its first convolution."""
+    """Records the values that TensorFlow reads, once, at its first fused norm or convolution."""
     for name in names:
         _at_first_use.setdefault(name, _READERS[name]())
 

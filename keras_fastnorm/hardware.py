@@ -19,7 +19,7 @@ def has_gpu() -> bool:
 
 
 def is_tensorflow_on_a_gpu() -> bool:
-    """There Keras turns XLA on by default, unless a strategy is in use."""
+    """In this setup Keras turns XLA on by default, unless a strategy is in use."""
     return keras.backend.backend() == "tensorflow" and has_gpu()
 
 
@@ -48,17 +48,17 @@ def onednn_is_on() -> bool | None:
 
 
 def is_on_a_gpu(model: keras.Model | None) -> bool:
-    """With no model, whether a new one would be."""
+    """Whether the model runs on a GPU. With None, whether a new model would."""
     return has_gpu() and (model is None or BACKEND.devices.on_gpu(model))
 
 
 def best_precision(model: keras.Model | None = None) -> str:
-    """For the model's device."""
+    """The fastest dtype policy on the model's device."""
     if is_on_a_gpu(model):
         oldest = min(gpu_capabilities())
         if oldest >= (8, 0):
             return "mixed_bfloat16"
         return "mixed_float16" if oldest >= (7, 0) else "float32"
     fast = BACKEND.devices.uses_cpu_bfloat16() and cpu_flags() & {"avx512_bf16", "amx_bf16"}
-    # Our own tiles serve a model's graphs, but not a global policy.
+    # Our bfloat16 matrix product runs only in a converted model, so a global policy can't use it.
     return "mixed_bfloat16" if fast or (model is not None and trials.bfloat16_tile()) else "float32"

@@ -45,7 +45,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         **kwargs: Any,
     ) -> None:
         if not keras_api.HAS_RENORM and not kwargs.get("renorm"):
-            # A file from a newer Keras names these even where they are unused.
+            # A config from a newer Keras has the renorm options even when renorm is off.
             kwargs = {key: value for key, value in kwargs.items() if not key.startswith("renorm")}
         super().__init__(*args, **kwargs)
         self.activation = keras.activations.get(activation)
@@ -117,7 +117,7 @@ FusedBatchNormalization.__name__ = "BatchNormalization"
 
 
 def unfuse(layer: keras.Layer) -> None:
-    """Makes a fused layer run Keras' own code, to be compared with."""
+    """Makes a fused layer run Keras' own code, as a baseline for comparisons."""
     if isinstance(layer, FusedBatchNormalization):
         undo_log.note_change(layer, _UNFUSED, lambda: None)
 

@@ -1,4 +1,4 @@
-"""The fused apply step."""
+"""`FusedOptimizer`, which updates all of an optimizer's variables at once."""
 
 import keras
 from keras.optimizers import LossScaleOptimizer
@@ -32,13 +32,13 @@ def FusedOptimizer(optimizer: keras.Optimizer | str) -> keras.Optimizer:
             "Expected a Keras optimizer or its name, such as `keras.optimizers.Adam()` or "
             f'"adam". Received: {optimizer!r}'
         )
-    kernels.forced()  # a bad value is better reported here than in the first step
+    kernels.forced()  # reports a bad KERAS_FASTNORM_ROUTE now, and not in the first step
     fuse(optimizer, lasting=True)
     return optimizer
 
 
 def route_of(optimizer: keras.Optimizer, context: Context | None = None) -> Route:
-    """The route of a fused optimizer's last step; or of its next, here or in `context`."""
+    """The route of the optimizer's last step. With no step yet, or a `context`, of its next."""
     if isinstance(optimizer, LossScaleOptimizer):
         return route_of(optimizer.inner_optimizer, context)
     if optimizer_api.is_composite(optimizer):

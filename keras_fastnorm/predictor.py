@@ -51,7 +51,7 @@ class Predictor:
             return self._predict(inputs, leaves)
         except MemoryError:
             raise
-        except Exception as error:  # each framework has its own kinds, for the same mistake
+        except Exception as error:  # each framework raises its own types for the same mistake
             received = keras.tree.map_structure(lambda x: tuple(getattr(x, "shape", ())), inputs)
             raise ValueError(
                 f"Expected inputs of shape {_input_shapes(self._model)}. "
@@ -89,7 +89,7 @@ class Predictor:
         return result
 
     def _note(self) -> str:
-        """For `report`."""
+        """Describes how the last call ran, for `report`."""
         if not isinstance(self._last, Plan):
             why = self._last or self._problem
             return (
@@ -102,7 +102,7 @@ class Predictor:
 
 
 class _Copier(Copier):
-    """Keeps every layer's class."""
+    """Copies a model without replacing fused layers by stock ones."""
 
     def make(self, operation: Any) -> Any:
         if isinstance(operation, keras.Layer):
@@ -122,7 +122,7 @@ def _why_no_plans(model: keras.Model) -> str:
 
 
 def _as_numbers(x: Any) -> Any:
-    """None if it is no array of them."""
+    """`x` as a NumPy array of numbers or booleans, or None if it can't be one."""
     if keras.ops.is_tensor(x):
         x = keras.ops.convert_to_numpy(x) if type_of(x) else None
     array = np.asarray(x)

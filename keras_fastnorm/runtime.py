@@ -14,7 +14,7 @@ _POLICIES = ("float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16"
 
 @dataclass(frozen=True)
 class Settings:
-    """What is in force after `setup`, and in `notes`, why it differs from what one might expect."""
+    """The settings in force after `setup`. `notes` explains any that are not as requested."""
 
     precision: str
     persistent: bool
@@ -81,7 +81,8 @@ def configure_cudnn(
 ) -> list[str]:
     """Sets cuDNN's variables, and returns notes on what didn't go as asked.
 
-    `may_overflow` tells that cuDNN would get float32, which TensorFlow sends with channels first.
+    `may_overflow` means that cuDNN would get float32. TensorFlow sends that with channels first,
+    the layout in which the persistent mode can overflow.
     """
     notes: list[str] = []
     is_risky = asked is None and may_overflow and hardware.is_tensorflow_on_a_gpu()

@@ -34,19 +34,19 @@ AS_OPS = {
 
 # The score of a masked key, in `dot_product_attention` and in the `Softmax` layer.
 ATTENTION_FILL, SOFTMAX_FILL = -0.7 * 3.38953e38, -1e9
-# Whether the first gives zeros for a query whose every score is minus infinity.
+# Whether `dot_product_attention` gives zeros for a query whose every score is minus infinity.
 ZEROES_UNSEEN = keras.backend.backend() == "torch"
-# Whether the second reads a number above 0.5 as true. Older releases multiply by it.
+# Whether `Softmax` reads a mask value above 0.5 as true. Older releases multiply by it.
 ROUNDS_MASKS = Version(keras.__version__).release >= (3, 15)
 
 
 def next_seed(dropout: layers.Dropout) -> Any:
-    """As the framework's generator takes it. The layer's state moves on."""
+    """Draws the layer's next seed, in the framework's form, and advances the layer's state."""
     seed = seed_generator.draw_seed(dropout.seed_generator)
     return getattr(backend.random, "_cast_seed", lambda seed: seed)(seed)
 
 
 def torch_generator(dropout: layers.Dropout) -> Any:
-    """For one call of the layer, or None where that draws from PyTorch's global generator."""
+    """The `torch.Generator` for one call of the layer, or None if it uses the global one."""
     seeds = dropout.seed_generator
     return None if seeds._initial_seed is None else backend.random.torch_seed_generator(seeds)

@@ -15,9 +15,9 @@ from keras.src.models import functional
 
 from keras_fastnorm.compat import graph_api, keras_api
 
-# With the flags of a bare layer, these are the attributes of `Layer` that a subclass may have set.
+# Attributes of `Layer` that a subclass may have set, besides those that start as None or a bool.
 _SETTINGS = {"_auto_config", "_call_context_args", "_call_has_context_arg"}
-# How the records of TensorFlow's own tracking start. A user's `_self_attention` is none of them.
+# Prefixes of TensorFlow's tracking attributes. Plain "_self_" would match `_self_attention`.
 _TENSORFLOWS = tuple(
     f"_self_{name}"
     for name in (
@@ -37,7 +37,7 @@ def mark_as_called(model: keras.Model) -> None:
 
 
 def copy_arguments(old: keras.Layer, new: keras.Layer) -> None:
-    """Keras' record of a constructor's arguments tells whether the user chose the dtype."""
+    """Copies the recorded constructor arguments, which tell whether the user chose the dtype."""
     new._auto_config = old._auto_config
 
 
@@ -103,7 +103,7 @@ def _blank(old: keras.Layer, copy_part: Callable[[Any], Any]) -> keras.Layer:
 
 
 def _attributes(old: keras.Layer, blank: keras.Layer) -> dict[str, Any]:
-    """Those to carry over: not Keras' or the backend's records, patches, or an optimizer."""
+    """The attributes to copy: all but Keras' and the backend's records, patches and optimizers."""
     bare = vars(keras.Layer(name="bare"))
     settings = _SETTINGS | {name for name, x in bare.items() if x is None or isinstance(x, bool)}
     found = dict(vars(old))
@@ -152,7 +152,7 @@ def _with_copies(value: Any, copies: dict[int, Any]) -> Any:
 
 
 def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
-    """A closure such as `lambda x: x * self.gain` must read the new layer."""
+    """`function` closed over the copies, so that `lambda x: x * self.gain` reads the new layer."""
     cells = function.__closure__ or ()
     held = [id(cell.cell_contents) if cell != types.CellType() else 0 for cell in cells]
     if copies.keys().isdisjoint(held):

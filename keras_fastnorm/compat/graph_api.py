@@ -21,7 +21,7 @@ _OP_MODULES = (
     "keras.src.ops.math",
 )
 _ACTIVATIONS = "keras.src.activations.activations"
-# Those of an op that a pass reads.
+# The attributes of a Keras op that our passes read.
 _SETTINGS = (
     *("axis", "axes", "axis1", "axis2", "keepdims", "subscripts", "repeats", "is_causal"),
     *("flash_attention", "attn_logits_soft_cap"),
@@ -87,7 +87,7 @@ def inner_graph(model: keras.Layer) -> keras.Function | None:
 
 
 def graph_of(model: keras.Layer) -> keras.Function | None:
-    """The same, unless the model's class has its own `call`."""
+    """As `inner_graph`, but None if the model's class has its own `call`."""
     stock = type(model).call in (keras.Sequential.call, functional.Functional.call)
     return inner_graph(model) if stock else None
 
@@ -103,7 +103,7 @@ def nodes_of(graph: keras.Function) -> list[Any]:
 
 
 def only_argument(node: Any) -> int | list[int] | None:
-    """The id of the tensor, or the ids in the flat list, that is all that a call was given."""
+    """If a call's only argument is a tensor or a flat list of them, the id or ids. Else None."""
     args, kwargs = node.arguments.args, node.arguments.kwargs
     given = args[0] if len(args) == 1 and not kwargs else None
     if type(given) is list and all(isinstance(x, keras.KerasTensor) for x in given):
@@ -112,7 +112,7 @@ def only_argument(node: Any) -> int | list[int] | None:
 
 
 def stand_in(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    """With some size for each that is unknown."""
+    """A copy of a symbolic tensor, with a typical size for each unknown one."""
     sizes = [size or (64 if axis else 32) for axis, size in enumerate(tensor.shape)]
     return keras.KerasTensor(sizes, tensor.dtype, tensor.sparse, tensor.ragged)
 
@@ -144,7 +144,7 @@ def passed_by(operation_fn: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def passed_down(training: Any) -> dict[str, Any]:
-    """The same for a graph that is called with `training`."""
+    """What `passed_by` would return for a graph that is called with `training`."""
     return {"training": training} if keras_api.PASSES_TRAINING and training is not None else {}
 
 
@@ -201,7 +201,7 @@ def _fit(graph: keras.Function, given: Any, types: list[Any]) -> bool:
 
 
 def pack_outputs(graph: keras.Function, flat: list[Any], unpack: bool = False) -> Any:
-    """With `unpack`, as a model gives them."""
+    """`flat` in the graph's output structure. `unpack` unwraps a list of one, as a model does."""
     outputs = keras.tree.pack_sequence_as(graph._outputs_struct, flat)
     return functional.unpack_singleton(outputs) if unpack else outputs
 
@@ -253,7 +253,7 @@ def last_node(layer: keras.Layer) -> Any:
 
 
 def observer(layer: keras.Layer) -> str:
-    """What Keras does around a layer's `call` that needs its real input or output."""
+    """Why Keras needs the layer's real input or output, such as "is rematerialized"; or ""."""
     if layer.activity_regularizer is not None:
         return "has an activity regularizer"
     if layer._remat_mode:

@@ -4,12 +4,12 @@ from typing import Any
 
 
 def is_gelu(function: Any) -> bool:
-    """Its dense layers get the approximate GELU as a function of its own."""
+    """Whether it is the approximate GELU that KerasHub gives its dense layers."""
     return _is(function, "keras_utils", "gelu_approximate")
 
 
 def is_input_check(function: Any) -> bool:
-    """A task's `__call__` refuses strings, and is otherwise Keras' own."""
+    """Whether it is a KerasHub task's `__call__`, which only adds a check for strings."""
     return _is(function, "pipeline_model", "__call__")
 
 

@@ -29,7 +29,7 @@ BUILD_IF_NEEDED = "_maybe_build"
 NAME_SCOPE = "_open_name_scope"
 
 
-# Before 3.16 a graph gives its own `training` to each layer, and a default of a `call`'s spreads.
+# Before 3.16 a graph passes `training` to each layer, and a `call`'s default reaches later calls.
 PASSES_TRAINING = Version(keras.__version__).release < (3, 16)
 # On PyTorch, older releases differ from the other backends where "same" pads unevenly.
 _IS_TORCH = keras.backend.backend() == "torch"
@@ -42,13 +42,13 @@ _CALL = "current_call_ctx"
 _READS = keras.backend.backend() == "tensorflow"
 _CORE: Any = inspect.getmodule(backend.device_scope)  # its path differs between releases
 
-# What the `call` of a stock layer that we run leaves to other methods.
+# Methods that the `call` of a layer with a kernel relies on. An override rules the kernel out.
 HELPERS = (
     *("_moments", "convolution_op", "_compute_causal_padding"),
     *("_reshape_into_groups", "_apply_normalization", "_merge_function"),
 )
 
-# Of the constructors of those layers, but for initializers, regularizers and constraints.
+# The constructor arguments of those layers, except initializers, regularizers and constraints.
 _KNOWN_OPTIONS = {
     *("axis", "momentum", "epsilon", "center", "scale", "synchronized", "activation", "use_bias"),
     *("renorm", "renorm_clipping", "renorm_momentum", "filters", "kernel_size", "strides"),
@@ -70,7 +70,7 @@ def no_autograph(function: F) -> F:
 
 
 def is_stock(function: object) -> bool:
-    """Whether Keras or we wrote it. `functools.wraps` copies `__module__`, but not this."""
+    """Whether Keras or we wrote it, by `__globals__`, which `functools.wraps` doesn't copy."""
     module: str = getattr(function, "__globals__", {}).get("__name__", "")
     if module.startswith("torch."):  # Keras' optimizers are decorated with its `no_grad`
         return is_stock(getattr(function, "__wrapped__", None))
@@ -89,7 +89,7 @@ def call_context() -> Any:
 
 @contextlib.contextmanager
 def new_call_context(layer: keras.Layer, training: bool) -> Iterator[None]:
-    """As if the layer were being called, but that would clear its losses."""
+    """Opens a call context as `layer(...)` would, but without clearing the layer's losses."""
     before, context = call_context(), CallContext(layer)
     context.training = training
     global_state.set_global_attribute(_CALL, context)
@@ -104,7 +104,7 @@ def takes_training(layer: keras.Layer) -> bool:
 
 
 def training_for(layer: keras.Layer, kwargs: dict[str, Any], context: Any) -> Any:
-    """The `training` of a layer's call, with the effect that it has on later calls."""
+    """Resolves `training` as `Layer.__call__` does, and stores it in `context` as that does."""
     if "training" in kwargs:
         training = kwargs["training"]
     elif (training := getattr(context, "training", None)) is not None or not PASSES_TRAINING:
@@ -118,7 +118,7 @@ def training_for(layer: keras.Layer, kwargs: dict[str, Any], context: Any) -> An
 
 
 def with_training(layer: keras.Layer, kwargs: dict[str, Any], training: Any) -> dict[str, Any]:
-    """As the layer's `call` gets them."""
+    """`kwargs` as the layer's `call` gets them: with `training` only if it takes that."""
     if not layer._call_has_training_arg:
         return {name: value for name, value in kwargs.items() if name != "training"}
     return kwargs if training is None else {**kwargs, "training": training}
@@ -146,7 +146,7 @@ def _innermost_layer() -> Any:
 
 
 def autocast_scope(layer: keras.Layer) -> Any:
-    """In which a layer's variables give their values in its compute dtype."""
+    """The scope in which a layer's variables read as its compute dtype."""
     dtype = layer.compute_dtype
     if common.get_autocast_scope() is None:
         return contextlib.nullcontext() if dtype == layer.variable_dtype else _Autocast(dtype)
@@ -176,7 +176,7 @@ def only_passes_masks(layer: keras.Layer) -> bool:
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
-    """Without those of the layers in it."""
+    """The layer's weights, without those of its sublayers."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
@@ -186,7 +186,7 @@ def has_weights(layer: keras.Layer, at_any_depth: bool = False) -> bool:
 
 
 def derives_from_a_base(cls: type, others: Sequence[type]) -> bool:
-    """Whether the nearest of Keras' classes above it computes nothing, or is one of `others`."""
+    """Whether its nearest Keras base class is a generic one, such as `Layer`, or in `others`."""
     nearest = next(base for base in cls.__mro__ if base.__module__.startswith("keras."))
     return nearest in others or nearest.__name__ in ("Layer", "Model", "Functional", "Sequential")
 
@@ -215,13 +215,13 @@ def values_of(items: Sequence[Any]) -> list[Any]:
 
 
 def stored_dtype(weight: Any) -> str:
-    """Whatever the autocast scope."""
+    """The dtype that a weight is stored in, whatever the autocast scope."""
     is_variable = isinstance(weight, keras.Variable)
     return str(keras.backend.standardize_dtype(weight._dtype if is_variable else weight.dtype))
 
 
 def tensors_of(items: Sequence[Any]) -> list[Any]:
-    """As `values_of`, but on TensorFlow a variable is read: Keras would hand it on as it is."""
+    """As `values_of`, but a `tf.Variable` is read into a tensor, which Keras would not do."""
     values = values_of(items)
     return [x.value() if hasattr(x, "read_value") else x for x in values] if _READS else values
 
@@ -247,7 +247,7 @@ def norm_rank(layer: keras.layers.BatchNormalization) -> int:
 
 
 def as_norm_input(layer: keras.layers.BatchNormalization, x: Any, mask: Any) -> Any:
-    """As a tensor of a known rank."""
+    """`x` as a tensor of known rank. Raises if the mask's rank doesn't match it."""
     x = keras.ops.convert_to_tensor(x)
     if getattr(x.shape, "rank", 0) is None:
         x.set_shape([None] * norm_rank(layer))
@@ -278,7 +278,7 @@ def lora_of(layer: keras.Layer) -> tuple[keras.Variable, keras.Variable, float] 
 
 
 def stored_kernel(layer: keras.Layer) -> keras.Variable:
-    """A convolution's variable. Its `kernel` may be computed from several."""
+    """The variable behind a layer's `kernel`, which with LoRA is computed from several."""
     return vars(layer).get("_kernel", vars(layer).get("kernel"))
 
 
@@ -317,12 +317,12 @@ def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
 
 
 def set_own_trainable(layer: keras.Layer, value: bool) -> None:
-    """The public setter would change every layer inside it too."""
+    """Sets `trainable` on this layer alone. The public setter would change its sublayers too."""
     layer._trainable = value
 
 
 def trainable_as_now(model: keras.Layer) -> Callable[[], Any]:
-    """Gives a context in which each layer and weight is as trainable as it is now."""
+    """Returns a context manager that temporarily restores the present `trainable` flags."""
     owners = [*all_layers(model), *model.weights]
     flags = [each._trainable for each in owners]
 

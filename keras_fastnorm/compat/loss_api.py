@@ -12,12 +12,12 @@ from keras.src.trainers.data_adapters import data_adapter_utils
 _BACKEND = keras.backend.backend()
 # Whether the loss of a softmax is taken from its logits. If not, the probabilities are clipped.
 RECOVERS_LOGITS = _BACKEND == "tensorflow"
-# A label that is no class has no loss on JAX, and one such label has none on PyTorch.
+# On JAX any label out of range has no loss. On PyTorch only -100 has none.
 SKIPS_OTHER_LABELS = _BACKEND == "jax"
 SKIPPED_LABEL = -100 if _BACKEND == "torch" else None
 
 STEPS = ("train_step", "test_step")
-# All that Keras' own steps hand a model's outputs to.
+# The methods to which Keras' own steps pass a model's outputs.
 READERS_OF_OUTPUTS = (
     *("compute_loss", "_compute_loss", "compute_metrics", "stateless_call"),
     *("stateless_compute_loss", "compute_loss_and_updates", "_update_metrics_variables"),
@@ -32,7 +32,7 @@ def targets(data: Any) -> tuple[Any, Any]:
 
 
 def build(model: keras.Model, y: Any, y_pred: Any) -> None:
-    """As their first use would. Only the shape of `y_pred` is read."""
+    """Builds the compiled loss and metrics. Only the shape of `y_pred` is read."""
     for compiled in (model._compile_loss, model._compile_metrics):
         if compiled is not None and not compiled.built:
             compiled.build(y, y_pred)
@@ -62,7 +62,7 @@ def is_accuracy(metric: Any) -> bool:
 
 
 def weighted(values: Any, sample_weight: Any, mask: Any) -> Any:
-    """As a loss weights them before its reduction."""
+    """`values` with the sample weights and the mask applied, as a loss does before reducing."""
     return reductions.reduce_weighted_values(values, sample_weight, mask, "none", "float32")
 
 
@@ -70,7 +70,7 @@ def weighted(values: Any, sample_weight: Any, mask: Any) -> Any:
 def computing(
     model: keras.Model, loss: Callable[..., Any], accuracy: Callable[..., Any]
 ) -> Iterator[None]:
-    """The model's loss and metrics take each sample's value from these functions."""
+    """A context in which these functions compute the model's per-sample loss and accuracy."""
     entries, own = model._compile_loss._flat_losses, metrics(model)
     first = entries[0]
     # Other models may share the loss itself.

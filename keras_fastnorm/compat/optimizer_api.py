@@ -66,7 +66,7 @@ def is_composite(optimizer: keras.Optimizer) -> bool:
 
 
 def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """It, and all that step for it."""
+    """The optimizer, and all that it wraps at any depth."""
     inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
     inner = list(optimizer.optimizers) if is_composite(optimizer) else inner
     return [optimizer, *(each for own in inner for each in family(own))]
@@ -84,7 +84,7 @@ def has_foreach_update(optimizer: keras.Optimizer) -> bool:
 
 
 def scaler_building(inner: keras.Optimizer) -> keras.Optimizer | None:
-    """The loss scaler whose `build` is running this optimizer's; nothing else leads to it."""
+    """The loss scaler that is building `inner`, found on the stack: `inner` has no link to it."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_name == "build":
@@ -101,7 +101,7 @@ def slots(optimizer: keras.Optimizer, name: str, indices: Sequence[int]) -> list
 
 
 def state_of(optimizer: keras.Optimizer, variable: Any) -> list[keras.Variable]:
-    """All that our kernels may advance beside one variable."""
+    """The slot variables, such as momentum, that our kernels may update for one variable."""
     lists = (getattr(optimizer, name, None) for name in _SLOTS.values())
     found = (state[indices_of(optimizer, [variable])[0]] for state in lists if state)
     return [slot for slot in found if slot is not None]

@@ -37,7 +37,7 @@ class Load(NamedTuple):
     model: keras.Model
     entries: dict[str, Entry]  # by `keys_of`
     is_legacy: bool
-    optimizers: list[tuple[Shapes, Shapes]]  # the file's and the model's, where they will be set
+    optimizers: list[tuple[Shapes, Shapes]]  # (saved, own) shapes of each that will be loaded
     stop: Callable[[], object]
 
 
@@ -53,7 +53,7 @@ def keys_of(layers: Sequence[keras.Layer], is_legacy: bool = False) -> dict[str,
 
 
 def stem_of(layer: keras.Layer) -> str:
-    """What its key and its automatic name start with."""
+    """The prefix of a layer's key in a file, and of its automatic name."""
     return str(to_snake_case(type(layer).__name__))
 
 
@@ -65,7 +65,7 @@ def new_save() -> keras.Model | None:
 
 
 def new_load() -> Load | None:
-    """The same for a load."""
+    """The load into a Functional model that is in progress; None if we have seen this load."""
     calls = _calls_of(saving_lib._load_state)
     if not calls:
         return _new_legacy_load()
@@ -91,10 +91,10 @@ def new_load() -> Load | None:
             states.append(([saved[key] for key in own], list(own.values())))
 
     def stop() -> None:
-        # Keras goes on after a layer's error, but it passes over what it has visited.
+        # Keras keeps loading after an error, but skips what it has visited. So mark the rest.
         rest = [*keras_api.all_layers(calls[-1]["saveable"]), *optimizers.values()]
         call["visited_saveables"].update(map(id, rest))
-        # It shows only the first error, and those so far may be effects of the one to come.
+        # Keras shows only the first error, and earlier ones may be mere effects of ours.
         call["failed_saveables"].clear()
         call["error_msgs"].clear()
 
@@ -118,7 +118,7 @@ def _new_legacy_load() -> Load | None:
 
 
 def _legacy_keys(items: Iterable[tuple[Any, bool]]) -> dict[str, Any]:
-    """Layers with weights are counted apart. The others might all be activations."""
+    """Keys a legacy file's layers by position. Any without weights counts as an activation."""
     keys, counts = {}, {"layer": 0, "activation": 0}
     for item, has_weights in items:
         stem = "layer" if has_weights else "activation"
@@ -128,7 +128,7 @@ def _legacy_keys(items: Iterable[tuple[Any, bool]]) -> dict[str, Any]:
 
 
 def _calls_of(function: Any) -> list[dict[str, Any]]:
-    """The local variables of each call that is running, from the innermost."""
+    """The local variables of each running call of `function`, innermost first."""
     frames = traceback.walk_stack(inspect.currentframe())
     return [frame.f_locals for frame, _ in frames if frame.f_code is function.__code__]
 

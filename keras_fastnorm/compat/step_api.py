@@ -17,7 +17,7 @@ State = Sequence[Any]  # what a step's function takes before its batches
 
 
 class Repeatable:
-    """The batches of one call of a step's function. Calling this gives them from the first on.
+    """Makes the batches of one step call replayable: each call of this yields them anew.
 
     Only Keras knows how many a call draws from an iterator, so each is kept as it is drawn.
     """
@@ -35,7 +35,7 @@ class Repeatable:
 
 
 class ReadAhead:
-    """On JAX, which loads batches on the thread that waits for the device, loads the next early."""
+    """Prefetches one batch on JAX, whose trainer loads on the thread that waits for the device."""
 
     def __init__(self) -> None:
         self._source: Any = None
@@ -88,13 +88,13 @@ def changed_by(model: keras.Model, kind: str, optimizers: Sequence[Any]) -> list
 def build(model: keras.Model, batch: Any) -> None:
     """Makes the variables of the model, its metrics and its optimizer, where Keras hasn't yet."""
     if keras.backend.backend() == "tensorflow":
-        with contextlib.suppress(Exception), trainer_api.strategy_scope(model):  # a step will tell
+        with contextlib.suppress(Exception), trainer_api.strategy_scope(model):  # a step will raise
             local = model.distribute_strategy.experimental_local_results(batch)[0]
             trainer_api.build(model, local)
 
 
 def wrapped_step(step: Any, around: Callable[[Any], Any], scale: Any) -> Callable[..., Any]:
-    """The step, inside `around` of the value of the variable `scale`, or of None."""
+    """Wraps `step` in the context `around(value of scale)`. `scale` is a variable or None."""
     inner = getattr(step, "python_function", step)
 
     def wrapped(*arguments: Any) -> Any:
@@ -111,7 +111,7 @@ def wrapped_step(step: Any, around: Callable[[Any], Any], scale: Any) -> Callabl
 
 
 def maker(model: keras.Model, make: Callable[[], object]) -> Callable[[bool], object]:
-    """Puts off `make`. Call the result with whether the step has a loss scale.
+    """Returns a function that calls `make`, given whether the step has a loss scale.
 
     On JAX the scale travels as one more of the metrics' variables. Their shardings are read now,
     since the variables are empty while `fit` runs.
@@ -138,5 +138,5 @@ def run_step(function: Any, state: State, batches: Any, scale: Any) -> tuple[Any
         return result, (after,)
     *others, metrics = state[0]
     result, (*others, (*metrics, value)) = function((*others, [*metrics, scale.value]), batches)
-    scale.assign(value)  # the step has taken over the old one's memory
+    scale.assign(value)  # the old buffer was donated to the step
     return result, ((*others, metrics),)

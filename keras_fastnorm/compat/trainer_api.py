@@ -64,7 +64,7 @@ def left_unbuilt(optimizer: keras.Optimizer) -> Iterator[None]:
     tracker = attributes["_tracker"] = copy.copy(optimizer._tracker)
     tracker.config = {"variables": (tracker.config["variables"][0], attributes["_variables"])}
     tracker.stored_ids = copy.deepcopy(tracker.stored_ids)
-    # Values that a `tf.train.Checkpoint` holds back are for the real variables.
+    # A `tf.train.Checkpoint`'s deferred values must wait for the real variables.
     attributes.get("_self_deferred_dependencies", {}).clear()
     try:
         yield
@@ -82,7 +82,7 @@ def take_steps(owner: Any) -> dict[str, Any]:
 
 
 def train_step_as_in_fit(model: keras.Model) -> Callable[..., Any]:
-    """`train_on_batch` passes x, y and weights even where they are None, unlike `fit`."""
+    """A `train_step` that drops the Nones that `train_on_batch` passes and `fit` doesn't."""
     own, copies = model.train_step, {}
 
     def train_step(*arguments: Any) -> Any:

@@ -15,7 +15,7 @@ LISTING = (
 
 
 def flatten(layer: keras.Layer, include_self: bool = True, recursive: bool = True) -> list[Any]:
-    """Keras takes a layer's children in order, and theirs backward."""
+    """Lists sublayers in Keras' order: a layer's children forward, and deeper ones backward."""
     found: dict[int, keras.Layer] = {}
 
     def visit(layers: Any) -> None:
@@ -30,13 +30,13 @@ def flatten(layer: keras.Layer, include_self: bool = True, recursive: bool = Tru
 
 
 def with_metrics(layers: list[Any]) -> list[Any]:
-    """Without those that are sure to have none."""
+    """The layers that may have metrics."""
     stock = keras.Layer.metrics
     return [x for x in layers if x._metrics or x._layers or type(x).metrics is not stock]
 
 
 def with_losses(layers: list[Any]) -> list[Any]:
-    """Without those that are sure to have added none."""
+    """The layers that may have added losses."""
     stock = keras.Layer._get_own_losses
     return [x for x in layers if x._losses or x._loss_ids or type(x)._get_own_losses is not stock]
 
@@ -55,7 +55,7 @@ def trainable_weights(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def _weights(layers: list[keras.Layer]) -> list[keras.Variable]:
-    """With repeats."""
+    """The layers' weights at any depth. A shared weight is listed more than once."""
     found: list[keras.Variable] = []
     for layer in layers:
         if type(layer).weights is not keras.Layer.weights:
@@ -67,5 +67,5 @@ def _weights(layers: list[keras.Layer]) -> list[keras.Variable]:
 
 
 def has_parameters(layer: keras.Layer) -> bool:
-    """Whether its variables have been shown to PyTorch, which Keras may put off."""
+    """Whether Keras has registered the layer's variables with PyTorch yet."""
     return hasattr(layer, "_torch_params")

@@ -1,4 +1,4 @@
-"""The precision that a step runs our graphs in. It holds on one thread, and in one trace."""
+"""The scope that sets the precision of our graphs. It is local to one thread and one trace."""
 
 import contextlib
 import threading
@@ -18,8 +18,9 @@ class Autocast:
     scale: Any  # the loss scale as a scalar tensor, or None
     is_pinned: Callable[[Any], bool]  # whether a user gave a layer a dtype
     trace: Any = None
-    has_cast: bool = False  # whether any node has run in it
-    # Whether the layer being called as stock was given only tensors that are not raw.
+    has_cast: bool = False  # whether any node has run in `dtype`
+    # Whether the stock call in progress has no raw inputs. A tensor is "raw" until it has been
+    # through a layer with weights, and "deep" after. Raw tensors are never cast down.
     is_deep: bool = False
     _deep: dict[int, Any] = field(default_factory=dict)
 
@@ -45,6 +46,6 @@ def scope(autocast: Autocast | None) -> Iterator[None]:
 
 
 def current() -> Autocast | None:
-    """None in a user's function that is traced by itself, since its trace outlives the step."""
+    """The active scope. None in a user's nested trace, which would outlive the step."""
     found: Autocast | None = getattr(_local, "autocast", None)
     return found if found is not None and found.trace is BACKEND.trace() else None

@@ -32,12 +32,12 @@ class Capture(Recorder):
         self._call_context = keras_api.call_context()
         super().__init__(owner, graph_api.was_called_first(owner, self._call_context), dry)
         self._watched = guards.watcher_of_all()
-        # The lines at which the innermost `call` of a user's has needed real tensors.
+        # The source lines at which the innermost subclassed `call` has caused a graph break.
         self._cuts: set[tuple[str, int]] | None = None
-        self._following: keras.Layer | None = None  # whose `call` that is
+        self._following: keras.Layer | None = None  # the layer that owns that `call`
 
     def run(self, body: Callable[..., Any], *args: Any) -> Any:
-        """Gives the real result of `body`, which makes its calls through this."""
+        """Runs `body` under this capture, and returns its result with real tensors."""
         if self._outer is not None:
             self._outer.flush()
         _local.capture = self
@@ -51,7 +51,7 @@ class Capture(Recorder):
             self.flush()
 
     def call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As `callee(*args, **kwargs)`, where tensors may be lazy."""
+        """Records `callee(*args, **kwargs)`, or else runs it. Tensors in and out may be lazy."""
         found: Any = ""
         if self._watched:
             found = self._watched
@@ -83,7 +83,7 @@ class Capture(Recorder):
         return result
 
     def call_in_place(self, function: Any, in_place: Any, target: Any, other: Any) -> Any:
-        """A result that no one has read yet can simply stand for its new value from now on."""
+        """Handles `target += other` and the like. An unread lazy target is just renumbered."""
         if type(target) is Lazy and not self._watched and self.is_unread(target):
             found = self._call_function(function, (target, other), {})
             if (
@@ -111,7 +111,7 @@ class Capture(Recorder):
                 autocast.note_deep(y)
         return result
 
-    # Each of the next three gives a tuple with the result, or else why the call must be real.
+    # The next three methods return `(result,)`, or a string: why the call can't be recorded.
 
     def _call_function(self, function: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
         given: list[Any] = []
@@ -142,7 +142,7 @@ class Capture(Recorder):
             return (self.record(function, found, operands),)
         if self.dry or self.frames is not None or any([self.is_pending(x) for x in given]):
             return ""
-        # It reads nothing that has been put off, so the graph can go on.
+        # The call reads no pending result, so it can run now without a graph break.
         return (self._call_now(function, args, kwargs, False),)
 
     def _call_layer(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
@@ -159,7 +159,7 @@ class Capture(Recorder):
         training = keras_api.training_for(layer, kwargs, self._call_context)
         found = self._record_layer(guard, args[0], kwargs, training, False)
         if mask is not None and not isinstance(found, str):
-            found[0].mask = mask  # as Keras passes on one that was given by name
+            found[0].mask = mask  # Keras propagates a mask that was passed as an argument
         return found
 
     def _enter(self, layer: Any, args: Any, kwargs: Any) -> tuple[Any] | str:
@@ -223,7 +223,7 @@ class Capture(Recorder):
                 self._call_context = before
 
     def call_own(self, layer: keras.Layer, first: Any, kwargs: Any) -> tuple[Any] | str:
-        """For the `call` of a layer that we have a kernel for."""
+        """Records a layer from inside its own patched `call`. Returns `(result,)` or why not."""
         guard = self._guard(layer)
         if guard.altered:
             return f"it {guard.altered}"
@@ -232,7 +232,7 @@ class Capture(Recorder):
     def _record_layer(
         self, guard: Guard, first: Any, kwargs: Any, training: Any, is_called: bool
     ) -> tuple[Any] | str:
-        """`is_called` tells that this is inside the layer's `__call__`, which casts and masks."""
+        """`is_called` means that the layer's `__call__` is running, and handles casts and masks."""
         layer, is_list = guard.layer, first.__class__ in (list, tuple)
         form: tuple[str, ...] = ("list" if is_list else "one",)
         given = [*first] if is_list else [first]
@@ -256,7 +256,7 @@ class Capture(Recorder):
         return (result,)
 
     def _guard(self, layer: keras.Layer) -> Any:
-        if self.frames is not None:  # the compiler makes guards of its own from what is read
+        if self.frames is not None:  # torch.compile guards whatever it reads, so we needn't
             return guards.Unguarded(layer)
         record = undo_log.record_of(layer)
         guard = record.guard
@@ -265,7 +265,7 @@ class Capture(Recorder):
         return guard
 
     def run_graph(self, graph: keras.Function, inputs: list[Any], passed: Any) -> list[Any]:
-        """`passed` are the keyword arguments that Keras gives each layer that takes them."""
+        """Calls each node of a Functional graph. `passed` goes to the layers that take it."""
         values = {id(tensor): x for tensor, x in zip(graph.inputs, inputs, strict=True)}
         if self.frames is not None:
             self.frames.append(values)
@@ -275,7 +275,7 @@ class Capture(Recorder):
             callee = node.operation
             if type(only) is int:
                 args, kwargs = (values[only],), {}
-            elif only:  # Keras takes a hundred calls to fill in a list
+            elif only:  # `fill_in` would take a hundred Python calls for a list
                 args, kwargs = ([values[key] for key in only],), {}
             else:
                 args, kwargs = node.arguments.fill_in(values)
@@ -291,14 +291,14 @@ class Capture(Recorder):
             for key, y in zip(keys, outputs, strict=False):
                 if key is not None:
                     values[key] = y
-            args, kwargs, outputs, y = (), {}, [], None  # or they would count as still needed
+            args, kwargs, outputs, y = (), {}, [], None  # a held result stays a graph output
         if self.frames is not None:
             self.frames.pop()
         return [values[id(tensor)] for tensor in graph.outputs]
 
 
 def _changes_nothing(dtype: str, arguments: Any) -> bool:
-    """Of a cast, which then gives the tensor itself."""
+    """Whether a call of `ops.cast` asks for the dtype that its tensor already has."""
     args, kwargs = arguments
     return args[:1] == (functions.Slot.TENSOR,) and [*args[1:], *kwargs.values()] == [dtype]
 
@@ -315,7 +315,7 @@ def _read(guard: Guard, key: Any) -> reading.Reading | str:
     if not is_called and not isinstance(found, str) and found.touches_more:
         found = "runs code of its own"
     is_dense = isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense)
-    if is_dense or not keras_api.lora_of(layer):  # else its kernel is computed in each call
+    if is_dense or not keras_api.lora_of(layer):  # a LoRA conv's kernel is new in each call
         if len(guard.memo) >= _MOST_READINGS:
             guard.memo.clear()
         guard.memo[key] = found
@@ -324,7 +324,7 @@ def _read(guard: Guard, key: Any) -> reading.Reading | str:
 
 @BACKEND.constant
 def _schedule(graph: keras.Function) -> list[tuple[Any, Any, list[int | None], list[int]]]:
-    """Each node, with keys: of its only argument, of used outputs, of last-used inputs."""
+    """Each node, with the ids of its sole argument, its used outputs and its last-used inputs."""
     memory = undo_log.memory(graph)
     if "schedule" not in memory:
         needed, schedule = set(map(id, graph.outputs)), []

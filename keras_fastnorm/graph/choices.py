@@ -1,4 +1,4 @@
-"""How each layer runs, as its program says: on which route, fused with what, and why not more."""
+"""Reads from a program how each layer ran: its route, its fusions, and what stopped them."""
 
 import collections
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class Stop(NamedTuple):
     """The layer or op that is not fused into a norm, and why."""
 
     callee: Any
-    why: str  # reads on from its name
+    why: str  # a phrase to follow the callee's name, such as "has a hook"
 
 
 class Choice(NamedTuple):
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     fused_with: tuple[str, ...] = ()
     host: Any = None  # the layer in whose kernel it runs
     stop: Stop | None = None
-    dtype: str = ""  # that it computes in
+    dtype: str = ""  # the compute dtype
     run: Run | None = None
 
 
@@ -36,7 +36,7 @@ class Finding(NamedTuple):
     choice: Choice
 
     def reason(self, by_type: bool = False) -> str:
-        """With `by_type`, it names no single layer, so that equal cases can be counted."""
+        """Why the layer isn't faster. `by_type` names types, not layers, so that cases group."""
         operation, why = self.choice.stop or (None, "")
         if operation is self.layer:
             why = f"it {why}"
@@ -58,17 +58,17 @@ def name_of(callee: object) -> str:
 
 
 def runs_of(findings: Iterable[Finding]) -> list[Run]:
-    """Those in which the layers last ran, each once."""
+    """The distinct program runs in which the layers last ran."""
     return list({id(run): run for x in findings if (run := x.choice.run) is not None}.values())
 
 
 def last(layer: keras.Layer) -> Choice | None:
-    """None if it has not run since it was converted."""
+    """How the layer last ran, or None if it has not run since it was converted."""
     return last_of([layer]).get(id(layer))
 
 
 def last_of(layers: list[Any]) -> dict[int, Choice]:
-    """By the layers' ids."""
+    """How each layer last ran, by the layer's id."""
     found, by_run = {}, {}
     for layer in layers:
         noted = undo_log.last(layer)
@@ -83,7 +83,7 @@ def last_of(layers: list[Any]) -> dict[int, Choice]:
 
 
 def of_run(run: Run) -> list[Choice]:
-    """One for each of its calls."""
+    """How each recorded call of a program's run was executed, in order."""
     program, callees = run.program, run.callees
     steps: dict[int, list[Step]] = collections.defaultdict(list)
     labels: dict[int, list[str]] = collections.defaultdict(list)

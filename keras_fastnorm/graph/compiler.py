@@ -30,21 +30,21 @@ _MOST_CACHED_STEPS = 20_000  # for one model, over all the shapes and modes that
 
 
 class Key(NamedTuple):
-    """All that a program depends on."""
+    """The cache key: everything that a program depends on."""
 
     # For each call: its nodes, its operands' ids, and the id that its own values start at.
     calls: tuple[tuple[Template, tuple[int, ...], int], ...]
     outputs: tuple[int, ...]
-    inputs: tuple[int, ...]  # the tensors and the variables
-    learning: tuple[bool, ...]  # for each of those
+    inputs: tuple[int, ...]  # the ids of the input tensors and variables
+    learning: tuple[bool, ...]  # for each input, whether it needs a gradient
     context: Context
-    route: str  # that is forced, or "stock" for no kernel of ours at all
+    route: str  # the forced route or "auto"; or "stock" for no kernel of ours at all
     precision: Precision | None
 
 
 @BACKEND.constant
 def program_for(owner: Any, key: Key) -> Program:
-    """The cache is the owner's, and goes with it."""
+    """The cached program for `key`, compiled on a miss. The cache lives on `owner`."""
     cache = undo_log.memory(owner).setdefault("programs", {})
     if (found := cache.get(key)) is None:
         if sum(len(each.steps) + 10 for each in list(cache.values())) > _MOST_CACHED_STEPS:
@@ -101,7 +101,7 @@ def _build(key: Key) -> tuple[Graph, list[Node]]:
 def _with_stock_calls(
     graph: Graph, recorded: Graph, stock_calls: list[Node], target: Target
 ) -> tuple[Graph, dict[int, Route]]:
-    """A call runs Keras' own code if no pass has changed its nodes and none has a kernel."""
+    """Puts Keras' own code back for calls that no pass changed and no kernel takes; tells why."""
     before, after = _by_call(recorded), _by_call(graph)
     reasons = {}
     for call, nodes in after.items():
@@ -134,7 +134,7 @@ def _by_call(graph: Graph) -> dict[int, list[Node]]:
 
 @functools.lru_cache(maxsize=256)
 def _with_slopes(activation: Activation) -> Activation:
-    """Differentiates Keras' own formula at the kinks."""
+    """The activation with its slopes at the kinks, measured by differentiating Keras' formula."""
 
     def measure() -> Activation:
         z = ops.convert_to_tensor(activation.kinks, "float32")

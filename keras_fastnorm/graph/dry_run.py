@@ -22,7 +22,7 @@ def training_context(compiled: bool) -> Context:
 
 
 def choices_under(layer: keras.Layer, context: Context) -> dict[int, Choice]:
-    """By their ids, for the layers that a call of this one is seen to reach."""
+    """How each layer that a call of `layer` reaches would run, by the layer's id."""
     graph = graph_api.graph_of(layer)
     if not layer.built:
         return {}

@@ -14,13 +14,13 @@ from keras_fastnorm.patching import undo_log
 
 
 def layer_call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
-    """Of a stock layer that we have a kernel for, when it is called by itself."""
+    """Replaces `call` on a stock layer that has a kernel. It serves calls outside any capture."""
     found = run_layer(layer, args[0], kwargs) if len(args) == 1 else None
     return undo_log.stock(layer, "call")(*args, **kwargs) if found is None else found
 
 
 def run_layer(layer: keras.Layer, x: Any, kwargs: dict[str, Any]) -> Any:
-    """None if Keras' own code must run."""
+    """Runs one layer as a graph of its own. Returns None if Keras' own code must run instead."""
     if keras_api.in_symbolic_scope():
         return None
     if isinstance(layer, keras.layers.BatchNormalization):
@@ -41,17 +41,17 @@ def _note_stock(layer: keras.Layer, reason: str) -> None:
 def recurrent_loop(
     layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
 ) -> Any:
-    """Gives the last output, all outputs and the states. Only those that `call` uses are right."""
+    """Replaces an RNN's loop. Of (last output, outputs, states), only what `call` uses is valid."""
     stock = undo_log.stock(layer, recurrent_api.LOOP)
     if keras_api.in_symbolic_scope():
         return stock(sequences, initial_state, mask, training)
     found: Any = recurrent.why_stock(layer)
     states, masks = keras.tree.flatten(initial_state), keras.tree.flatten(mask)
     if training.__class__ not in reading.CONSTANTS or len(states) != len(layer.state_size):
-        found = "it is given other arguments than usual"
+        found = "it is given a tensor as `training`, or the wrong number of states"
     if not found:
         states = keras_api.tensors_of(states)
-        if layer.stateful and BACKEND.changes_in_place:  # as `call` will, before the backward pass
+        if layer.stateful and BACKEND.changes_in_place:  # `call` overwrites them before backward
             states = [keras.ops.copy(state) for state in states]
         seen = None if masks[0] is None else keras.ops.cast(masks[0], "bool")
         h, c, *_ = *states, None
@@ -93,7 +93,7 @@ def users_call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     # A compiler reads the user's code itself, and fuses what is between our kernels.
     if BACKEND.reads_python() or keras_api.in_symbolic_scope():
         return stock(*args, **kwargs)
-    # This function, its patch, and then the caller.
+    # Frame 2 is the caller of our patch. A direct `layer.call(...)` by a user is not captured.
     if not sys._getframe(2).f_globals.get("__name__", "").startswith("keras."):
         return BACKEND.as_users_code(type(layer).call)(layer, *args, **kwargs)
     is_symbolic = any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten([args, kwargs]))

@@ -1,6 +1,6 @@
 """Reads one call of a Keras function or of an operator into nodes.
 
-Keras tells which op a function stands for when that is called on symbolic tensors.
+To learn which op a function stands for, we call it on symbolic tensors.
 """
 
 import enum
@@ -46,7 +46,7 @@ class Slot(enum.Enum):
 
 
 def read(function: Any, arguments: Any, types: Types) -> Reading | None:
-    """`function` is an operator, one of Keras', or an op in a graph. `arguments` have `Slot`s."""
+    """Reads a call of an operator, Keras function or Keras op. `arguments` have `Slot`s."""
     template = _template(function, arguments, types)
     if template is None:
         return None
@@ -60,7 +60,7 @@ def is_known(function: Any) -> bool:
 
 
 def filled(arguments: Any, operands: Any) -> Any:
-    """With the next of an iterator's operands for each `Slot`."""
+    """`arguments` with each `Slot` replaced by the next item of the iterator `operands`."""
     if arguments is Slot.TENSOR:
         return next(operands)
     if type(arguments) is dict:
@@ -71,7 +71,7 @@ def filled(arguments: Any, operands: Any) -> Any:
 
 
 def with_slots(arguments: Any, operands: list[Any]) -> Any:
-    """With a `Slot` for all that is not a plain constant. Those are added to `operands`."""
+    """`arguments` with each non-constant moved to `operands` and replaced by a `Slot`."""
     cls = type(arguments)
     if cls is dict:
         return {name: with_slots(x, operands) for name, x in arguments.items()}
@@ -118,7 +118,7 @@ def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Typ
     inputs = [keras.KerasTensor(known(shape), dtype) for shape, dtype in types]
     args, kwargs = filled(arguments, iter(inputs))
     if keras.backend.backend() != "jax" and any(function is each for each in _OPERATORS):
-        args = [float(x) if type(x) is np.float64 else x for x in args]  # it widens nothing there
+        args = [float(x) if type(x) is np.float64 else x for x in args]  # only JAX would widen
     found = graph_api.symbolic_call(function, args, kwargs)
     if found is None:
         return None
@@ -158,7 +158,7 @@ def _read_symbolic_call(function: Callable[..., Any], arguments: Any, types: Typ
 
 
 def _constant(builder: Builder, stock: Value, function: Any, args: Any, kwargs: Any) -> Any:
-    """`ops.cast` of a number, as attention's scale often is."""
+    """Reads `ops.cast` of a number, such as attention's scale, as a constant. Else None."""
     given = [*args, *kwargs.values()]
     if (
         function is not keras.ops.cast
@@ -171,7 +171,7 @@ def _constant(builder: Builder, stock: Value, function: Any, args: Any, kwargs: 
 
 
 def _has_one_dtype(name: str, dtypes: list[str]) -> bool:
-    """But for a mask. The backends promote dtypes in different ways."""
+    """Whether all operands but masks share a dtype. Backends promote mixed dtypes differently."""
     if set(dtypes) == {"bool"}:
         return name in ("LogicalAnd", "Cast", *_MOVING)
     if name == "Where":
@@ -182,7 +182,7 @@ def _has_one_dtype(name: str, dtypes: list[str]) -> bool:
 
 
 def _described(argument: Any, places: dict[int, Operand]) -> Any:
-    """In a form that can be hashed."""
+    """The argument in a hashable form, with an `Operand` for each tensor."""
     if isinstance(argument, list | tuple):
         return tuple([_described(x, places) for x in argument])
     if isinstance(argument, keras.KerasTensor):

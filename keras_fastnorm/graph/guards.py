@@ -14,7 +14,7 @@ _METHODS = ("call", "__call__", "kernel", *keras_api.HELPERS)
 
 
 def alteration(layer: keras.Layer) -> str:
-    """What makes a layer of a stock class compute something else than that class did."""
+    """Names an overridden method that may change what a stock layer computes; or returns ""."""
     for name in ("call", *keras_api.HELPERS, *recurrent_api.HELPERS):
         method = getattr(type(layer), name, None)
         if method and (not keras_api.is_stock(method) or (name != "call" and name in vars(layer))):
@@ -23,7 +23,7 @@ def alteration(layer: keras.Layer) -> str:
 
 
 def watcher(layer: keras.Layer) -> str:
-    """Why someone would notice if the layer were not called. It reads on from the layer's name."""
+    """Why the layer's `__call__` can't be skipped, such as "has a hook"; or ""."""
     is_stock = keras_api.is_stock(call := type(layer).__call__) or hub_api.is_input_check(call)
     if undo_log.is_foreign(layer, "call") or not is_stock:
         return "has had its `call` wrapped or replaced"
@@ -37,12 +37,12 @@ def watcher_of_all() -> str:
 
 
 class Guard:
-    """Tells in a few calls that a layer's attributes and its class's methods are as they were.
+    """A cheap check that a layer's attributes and its class's methods have not changed.
 
     It may fail though nothing that matters has changed.
 
     Attributes:
-        memo: For what was read from the layer while it held.
+        memo: A cache of what was read from the layer, valid while the guard holds.
     """
 
     def __init__(self, layer: keras.Layer) -> None:
@@ -53,7 +53,7 @@ class Guard:
         names = [name for name in _METHODS if hasattr(type(layer), name)]
         self._methods_of = operator.attrgetter("__mro__", *names)
         self._methods = self._methods_of(type(layer))
-        # These stay live, so that they show a hook that is added to one of the layer's dicts.
+        # These are live views, so they show a hook that is later added to one of the layer's dicts.
         attributes = vars(layer).values()
         self._views = [attributes, *(x.values() for x in attributes if isinstance(x, dict))]
         self._views += [x for x in attributes if isinstance(x, list)]
@@ -62,7 +62,7 @@ class Guard:
         self._values = [*chain(*self._views), _END] if is_fixed else [None]
 
     def holds(self, layer: keras.Layer) -> bool:
-        # By identity: a variable may equal the number that it replaced, and tensors can't be asked.
+        # By identity: a variable may equal the number it replaced, and tensors have no plain `==`.
         same = False not in map(operator.is_, chain(*self._views, (_END,)), self._values)
         return same and layer is self.layer and self._methods_of(type(layer)) == self._methods
 
@@ -71,7 +71,7 @@ _END = object()  # so that lists of different lengths differ
 
 
 class Unguarded:
-    """As a `Guard` that has just been made, for a compiler that watches what is read."""
+    """Stands in for a fresh `Guard` under torch.compile, which has guards of its own."""
 
     def __init__(self, layer: keras.Layer) -> None:
         self.layer, self.altered = layer, alteration(layer)

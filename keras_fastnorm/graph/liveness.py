@@ -1,4 +1,4 @@
-"""Finds where a function is done with its variables.
+"""Liveness analysis: finds the last use of each local variable in a user's function.
 
 A graph must compute every result that Python still holds when it ends. So attention's scores can be
 fused away only if their variable lets go of them after its last use.
@@ -22,7 +22,7 @@ def last_uses(function: ast.FunctionDef, names: set[str]) -> set[ast.Name]:
 
 
 def _visit(block: list[ast.stmt], live: set[str], found: set[ast.Name]) -> set[str]:
-    """From the variables that may be read after a block, gives those that may be from its start."""
+    """Returns the variables live before a block, given those live after. Adds to `found`."""
     for statement in reversed(block):
         if isinstance(statement, ast.If):
             branches = [_visit(each, live, found) for each in (statement.body, statement.orelse)]

@@ -1,7 +1,7 @@
 """Adds a step's sparse cross-entropy to the model's graph, so that its head can run in chunks.
 
 In Keras' own steps only the loss and the metrics read a model's output. If those need no more than
-each label's loss and the likeliest class, the model gives them just that pair in place of the
+each label's loss and the argmax, the model returns just that pair in place of the
 logits. Weights, masks and reductions stay Keras' own code.
 """
 
@@ -58,7 +58,7 @@ def loss_of(model: keras.Layer) -> Loss:
 
 
 def step(model: keras.Model, name: str, *args: Any, **kwargs: Any) -> Any:
-    """Keras' own `train_step` or `test_step`, whose last argument is the batch."""
+    """Runs Keras' `train_step` or `test_step`, and saves its batch for `ending_in_loss`."""
     stock = undo_log.stock(model, name)
     if BACKEND.reads_python() or kwargs or not keras_api.is_inherited(model, name):
         return stock(*args, **kwargs)
@@ -69,7 +69,7 @@ def step(model: keras.Model, name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def ending_in_loss(owner: Any, recorder: Recorder, body: Callable[..., Any]) -> Callable[..., Any]:
-    """`body` gives what the `call` of this layer, or this graph, gives."""
+    """Wraps `body` to record the loss too, if `owner` is the model of the running step."""
     found: _Step | None = getattr(_local, "step", None)
     if found is None or owner is not (graph_api.graph_of(found.model) or found.model):
         return body
@@ -124,7 +124,7 @@ def _pairs_or_logits(step: _Step, recorder: Recorder, y_pred: Any) -> Any:
 
 
 def _options(model: keras.Model, y: Any, sample_weight: Any, y_pred: Any) -> tuple[bool, Any] | str:
-    """`from_logits` and `ignore_class`, or why the logits must be made."""
+    """The loss's `from_logits` and `ignore_class`, or why it can't be fused with the head."""
     context = BACKEND.context([None], True)
     for name in loss_api.READERS_OF_OUTPUTS:
         if not keras_api.is_inherited(model, name) or undo_log.is_foreign(model, name):
@@ -161,13 +161,13 @@ def _fit(labels: Any, rows: tuple[int | None, ...]) -> bool:
 
 
 def _labels(y: Any, rank: int) -> Any:
-    """As the loss takes them, for logits of this rank."""
+    """The labels as float32, with one axis fewer than logits of this rank."""
     labels = ops.cast(y, "float32")
     return ops.squeeze(labels, -1) if len(labels.shape) == rank else labels
 
 
 def _counts(labels: Any, ignored: Any) -> Any:
-    """Whether each label has a loss."""
+    """A mask of the labels that count toward the loss."""
     found = ops.ones_like(labels, "bool")
     for label in (ignored, loss_api.SKIPPED_LABEL):
         found = found if label is None else found & ops.not_equal(labels, label)
@@ -175,7 +175,7 @@ def _counts(labels: Any, ignored: Any) -> Any:
 
 
 def _pairs(from_logits: bool, has_metrics: bool, y_pred: Any, labels: Any, _: Any) -> Any:
-    """By Keras' own code, for a head that has not been fused."""
+    """Each label's loss and argmax in Keras' own ops: the fallback when the head isn't fused."""
     losses = keras.losses.sparse_categorical_crossentropy(labels, y_pred, from_logits)
     likeliest = ops.argmax(y_pred, -1) if has_metrics else ops.zeros_like(labels)
     return ops.stack([losses, ops.cast(likeliest, "float32")], -1)
@@ -190,7 +190,7 @@ def _losses(ignored: Any, y: Any, pairs: Any) -> Any:
 
 
 def _matches(y: Any, pairs: Any) -> Any:
-    """Keras' own function shapes the result, as that of two classes of which the first is right."""
+    """Accuracy from the pairs. Keras' metric runs on two fake classes, to give its usual shape."""
     is_right = ops.cast(ops.equal(_labels(y, len(pairs.shape)), pairs[..., 1]), "float32")
     scores = ops.stack([is_right, 1 - is_right], -1)
     return keras.metrics.sparse_categorical_accuracy(ops.zeros_like(y, "float32"), scores)

@@ -25,17 +25,17 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     weights: tuple[int, ...]  # the inputs that are variables
     size: int  # how many values it numbers
-    notable: tuple[int, ...]  # the calls that a pass has named, or has given a reason
-    raw: frozenset[int] = frozenset()  # as the precision pass found them
-    has_casts: bool = False  # whether that pass changed anything
-    recorded: tuple[Node, ...] = ()  # as they were read, before any pass
+    notable: tuple[int, ...]  # the calls that a pass has labelled, or left a reason on
+    raw: frozenset[int] = frozenset()  # the values not yet through a layer with weights
+    has_casts: bool = False  # whether the precision pass changed anything
+    recorded: tuple[Node, ...] = ()  # the nodes before any pass
 
     def __str__(self) -> str:
         return "\n".join(f"{step.node}  # {step.route}" for step in self.steps)
 
 
 def bind(graph: Graph, target: Target, reasons: dict[int, Route]) -> Program:
-    """`reasons` tells why each call that is left to Keras' own code is."""
+    """Selects each node's kernel. `reasons` has the route of each call left to Keras' code."""
     last_use = {
         x.id: place for place, n in enumerate(graph.nodes) for x in (*n.outputs, *n.inputs) if x
     }
@@ -60,7 +60,7 @@ def bind(graph: Graph, target: Target, reasons: dict[int, Route]) -> Program:
 
 
 def run(program: Program, values: list[Any], callees: Sequence[Any]) -> None:
-    """`values` holds the inputs at their ids. It ends up holding the outputs, and little else."""
+    """Runs a program in place on `values`, indexed by id: inputs before, outputs after."""
     values += [None] * (program.size + 1 - len(values)) or [None]
     weights = keras_api.tensors_of([values[key] for key in program.weights])
     for key, tensor in zip(program.weights, weights, strict=True):

@@ -1,7 +1,7 @@
 """Reads one call of a layer into nodes, as the layer is at this moment.
 
-What an op's reader declines becomes a node that runs Keras' own code, if that code is known to
-touch nothing else and Keras can tell its result's shape. Anything else can't be read.
+A call that the op's reader declines becomes a `Call` node, which runs Keras' own code, if that
+code has no side effects and Keras can tell its result's shape. Anything else can't be read.
 """
 
 import functools
@@ -63,7 +63,7 @@ Types = tuple[tuple[Shape, str], ...]  # each operand's shape and dtype
 
 
 class Template(NamedTuple):
-    """A call's nodes, as plain data. The id after the operands' is that of Keras' own code."""
+    """A call's nodes, as hashable data. Ids go: operands, the stock callable, other values."""
 
     nodes: tuple[tuple[Any, tuple[Any, ...], tuple[Any, ...], tuple[Value, ...]], ...]
     operands: tuple[Value, ...]
@@ -81,12 +81,12 @@ class Template(NamedTuple):
 
 class Reading(NamedTuple):
     template: Template
-    values: Sequence[Any]  # as a builder's, from the id after the operands'
+    values: Sequence[Any]  # `Builder.values`, without the operands' entries
     touches_more: bool = False  # whether it runs a user's code, or changes a layer's state at once
 
 
 def named(shape: Shape, index: int) -> Shape:
-    """With a new symbol for each size that is unknown."""
+    """The shape of value `index`, with a new symbol for each unknown size."""
     if None not in shape and UNKNOWN not in shape:
         return shape
     return tuple([f"n{index}_{i}" if n in (None, UNKNOWN) else n for i, n in enumerate(shape)])
@@ -106,7 +106,10 @@ def passes_through(cls: type) -> bool:
 def read_layer(
     layer: keras.Layer, form: tuple[str, ...], types: Types, training: Any
 ) -> Reading | str:
-    """`form` is "list" or "one" for the first argument, and then the other operands' names."""
+    """Reads a layer's call into nodes, or returns why it can't.
+
+    `form` is "list" or "one" for the first argument, followed by the other operands' names.
+    """
     builder, cls, count = Builder(types, training), type(layer), len(types) - len(form) + 1
     options = (
         {"training": training} if training is not None and keras_api.takes_training(layer) else {}
@@ -114,9 +117,9 @@ def read_layer(
     stock = builder.constant(functools.partial(_call_layer, layer, form, options))
     inputs, named_inputs = builder.operands[:count], builder.operands[count:]
     if (form[0] == "list") != graph_api.merges(cls):
-        return "it is given other inputs than it takes"
+        return "it is given a list where it takes one tensor, or the reverse"
     if not _accepts(layer, known(types[0][0]), types[0][1]):
-        return "its input doesn't fit"
+        return "its input has an unexpected shape or dtype"
     found: Value | str = ""
     is_norm = isinstance(layer, layers.BatchNormalization)
     masks_softmax = cls is layers.Softmax and form[1:] == ("mask",)
@@ -150,13 +153,13 @@ def read_layer(
 
 
 def of_call(call: Call, function: Callable[..., Any], types: Types) -> Reading:
-    """One node that runs a function of ours."""
+    """A reading with one `Call` node, which runs `function`."""
     builder = Builder(types, None)
     return built(builder, builder.add(call, builder.constant(function), *builder.operands))
 
 
 def _as_function(layer: keras.Layer, training: Any, count: int) -> dict[str, Any]:
-    """What a pass may know of a layer's own call on `count` tensors, as attributes of a `Call`."""
+    """The `Call` attributes by which passes recognize a layer, such as function="Softmax"."""
     cls, operands = type(layer), tuple([Operand(place) for place in range(count)])
     if cls is layers.Softmax:
         axis = layer.axis if isinstance(layer.axis, int | None) else tuple(layer.axis)

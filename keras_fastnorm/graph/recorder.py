@@ -18,7 +18,7 @@ from keras_fastnorm.ops.tensors import Shape, known
 from keras_fastnorm.passes.precision import Precision
 from keras_fastnorm.patching import undo_log
 
-# The change that tells a layer's graphs to take no kernel of ours.
+# An undo-log key. The graphs of a layer that has it are captured, but use no kernel of ours.
 NO_KERNELS = "no kernels"
 
 
@@ -28,7 +28,7 @@ def _bfloat16_tile() -> str:
 
 
 class NotDry(Exception):
-    """A dry run has come to code that only a real one can follow."""
+    """Raised when a dry run reaches code that needs real tensors."""
 
 
 class Lazy:
@@ -46,8 +46,8 @@ class Break(NamedTuple):
     """The call that could not be recorded, and so ended a graph."""
 
     callee: Any
-    why: str  # reads on from its name
-    calls: tuple[int, ...]  # that gave its operands
+    why: str  # a phrase to follow the callee's name, such as "has a hook"
+    calls: tuple[int, ...]  # the recorded calls that produced its operands
 
 
 class Run(NamedTuple):
@@ -56,11 +56,11 @@ class Run(NamedTuple):
     program: Program
     callees: list[Any]  # the layer or the function of each call
     ended_by: Break | None
-    callers: dict[int, Any]  # by their calls, the layers whose `call` has called functions
+    callers: dict[int, Any]  # for each call of a function, the layer whose `call` made it
     is_training: bool
 
     def notable(self) -> list[tuple[Any, int]]:
-        """Those layers, with the calls where a pass has found work of ours written out."""
+        """(layer, call) for each function call in a layer's `call` that a pass has remarked on."""
         return [(self.callers[call], call) for call in self.program.notable if call in self.callers]
 
 
@@ -70,7 +70,7 @@ class Recorder:
     Attributes:
         is_outermost: Whether what it computes may be the outputs of the model that was called.
         dry: If set, nothing runs, tensors are symbolic, and this is the context to compile for.
-        frames: Under a compiler, which frees nothing, these dicts hold the results that are live.
+        frames: Dicts of the live results, under torch.compile, where weak references don't expire.
     """
 
     def __init__(self, owner: Any, is_outermost: bool, dry: Context | None = None) -> None:
@@ -78,22 +78,22 @@ class Recorder:
         self.autocast = autocast.current()
         self._is_training = keras_api.called_for_training()  # an inner call may change it
         self.frames: list[dict[int, Any]] | None = [] if BACKEND.reads_python() else None
-        self.runs: list[Run] = []  # when it is dry
+        self.runs: list[Run] = []  # kept only in a dry run
         self._reset()
 
     def _reset(self) -> None:
         self._calls: list[tuple[Template, tuple[int, ...], int]] = []
         self._callees: list[Any] = []
         self._callers: dict[int, Any] = {}
-        self._variables: dict[int, Any] = {}  # by the ids of the values that were read from them
+        self._variables: dict[int, Any] = {}  # by the id of the value read from each
         self._values: list[Any] = [self.autocast and self.autocast.scale]  # by their ids
         self._inputs: list[int] = []
-        self._operands: dict[int, Lazy] = {}  # the real ones, by their tensors' ids
+        self._operands: dict[int, Lazy] = {}  # the input tensors, by `id(tensor)`
         self._results: list[Any] = []  # weak references
-        self._norms: dict[int, bool] = {}  # by their ids, whether they are to be updated
+        self._norms: dict[int, bool] = {}  # by `id(norm)`, whether this graph updates it
 
     def operands(self, given: Sequence[Any], with_masks: bool = False) -> list[Lazy] | None:
-        """None unless all are plain tensors."""
+        """Each of `given` as a `Lazy`. None unless all are dense, and unmasked or `with_masks`."""
         found = []
         for x in given:
             if x.__class__ is not Lazy or x.tensor is not None:
@@ -104,7 +104,7 @@ class Recorder:
         return found
 
     def _input(self, x: Any) -> Lazy | None:
-        key = id(x) if self.frames is None else len(self._values)  # a compiler's have no ids
+        key = id(x) if self.frames is None else len(self._values)  # torch.compile has no `id`
         if key not in self._operands:
             if self.dry and isinstance(x, keras.KerasTensor):
                 shape = x.shape if tensors.is_dense(x) else None
@@ -121,7 +121,7 @@ class Recorder:
         return self._operands[key]
 
     def before_norm(self, norm: keras.Layer, updates: bool) -> None:
-        """A graph updates statistics at its end, so it may read them only if it doesn't."""
+        """Flushes if a norm's second call would see stale statistics, as updates run last."""
         if id(norm) in self._norms and (updates or self._norms[id(norm)]):
             self.flush(is_last=False)
         self._norms[id(norm)] = updates
@@ -145,7 +145,7 @@ class Recorder:
         return results if template.is_list else results[0]
 
     def call_of(self, result: Lazy) -> int:
-        """Which call gives a pending result."""
+        """The index of the recorded call that produces a pending result."""
         return sum([start <= result.id for _, _, start in self._calls]) - 1
 
     @staticmethod
@@ -162,7 +162,7 @@ class Recorder:
         return False
 
     def real(self, value: Any) -> Any:
-        """With a tensor for each result in it. A list or a dict is changed in place."""
+        """`value` with each `Lazy` in it computed. A list or a dict is changed in place."""
         cls = value.__class__
         if cls is Lazy:
             if value.tensor is None:
@@ -175,7 +175,7 @@ class Recorder:
         return value
 
     def shown(self, value: Any) -> Any:
-        """The same, for code that may do anything with the tensors."""
+        """As `real`, for tensors that go to arbitrary code. Serving's `Tape` overrides it."""
         return self.real(value)
 
     def _real_items(self, items: Any, seen: set[int]) -> Any:

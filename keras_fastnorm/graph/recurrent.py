@@ -28,7 +28,7 @@ class Operands(NamedTuple):
 
 
 def why_stock(layer: Any) -> str:
-    """For any `RNN`. Empty if its settings are those of our kernel."""
+    """Why our kernel can't run an `RNN` with these settings; or "" if it can."""
     cell = layer.cell
     if recurrent_api.CELLS.get(type(layer)) is not type(cell):
         if isinstance(layer, tuple(recurrent_api.CELLS)) and type(layer) not in recurrent_api.CELLS:
@@ -50,7 +50,7 @@ def why_stock(layer: Any) -> str:
 
 
 def record(recorder: Recorder, layer: Any, given: Operands, training: Any) -> list[Any] | str:
-    """Gives the layer's output, and then its states if it needs them. Or why it can't be read."""
+    """Records the loop. Returns its output and any states needed, or why it can't be read."""
     operands = recorder.operands([x for x in given if x is not None], with_masks=True)
     if operands is None:
         return "its input is not a dense tensor"
@@ -69,14 +69,14 @@ def record(recorder: Recorder, layer: Any, given: Operands, training: Any) -> li
 def _why_unfit(layer: Any, given: Operands) -> str:
     (width, _), units = layer.cell.kernel.shape, layer.cell.units
     if given.x.dtype != "float32" or given.x.shape[2:] != (width,):
-        return "its input doesn't fit"
+        return "its input has an unexpected shape or dtype"
     batch, steps, _ = given.x.shape
     shapes = [(state.shape, (batch, units)) for state in (given.h, given.c) if state]
     for found, expected in [*shapes, *([(given.mask.shape, (batch, steps))] if given.mask else [])]:
         pairs = zip(tensors.known(found), tensors.known(expected), strict=False)
         if len(found) != 2 or any([None not in pair and pair[0] != pair[1] for pair in pairs]):
-            return "its mask or a state has another shape than usual"
-    # There the backends differ among themselves, and from their own loops.
+            return "its mask or a state has an unexpected shape"
+    # With `unroll` and a mask, the backends differ from each other and from their rolled loops.
     return "no kernel for `unroll` with a mask" if layer.unroll and given.mask else ""
 
 

@@ -39,7 +39,7 @@ _ANNOTATIONS = __future__.annotations.compiler_flag
 
 @functools.lru_cache(maxsize=4096)
 def rewritten(code: types.CodeType, filename: str) -> types.CodeType | str:
-    """With `RUNTIME` as one more free variable. Or else why the function can't be rewritten."""
+    """The rewritten code, with `RUNTIME` as an extra free variable; or why there is none."""
     if code.co_flags & _SUSPENDS or code.co_name == "<lambda>":
         return "is a generator or a lambda"
     if _READ_THE_FRAME.intersection(code.co_names):
@@ -53,7 +53,7 @@ def rewritten(code: types.CodeType, filename: str) -> types.CodeType | str:
         definition.body
     )
     definition.decorator_list = []
-    # The class keeps private names as they were mangled, and the function the free ones free.
+    # The wrapping class keeps private names mangled, and `outer` keeps free variables free.
     inner = f"class {class_name}: pass" if class_name else "pass"
     module: Any = ast.parse(f"def outer({', '.join((RUNTIME, *code.co_freevars))}):\n {inner}")
     holder = module.body[0].body[0] if class_name else module.body[0]
@@ -127,12 +127,12 @@ def _flush(at: ast.AST) -> ast.stmt:
 
 
 def _release(name: Any) -> tuple[ast.Name, ast.Call]:
-    """The two sides of an assignment."""
+    """The target and the value of `name = R.released(name)`."""
     return ast.Name(name.id, ast.Store()), _runtime("released", name, ast.Name(name.id, ast.Load()))
 
 
 class _Unrecorded(ast.NodeTransformer):
-    """For code that runs as it is: it only takes the real value of each local variable."""
+    """Rewrites code that is not recorded: each read of a local variable gets its real value."""
 
     def __init__(self, names: set[str]) -> None:
         self.names = names
@@ -149,7 +149,7 @@ class _Unrecorded(ast.NodeTransformer):
         return [ast.copy_location(ast.Assign([node.target], value), node), node]
 
     def visit_match_case(self, node: Any) -> Any:
-        pattern, node.pattern = node.pattern, None  # it may hold nothing but dotted names
+        pattern, node.pattern = node.pattern, None  # a pattern can't contain calls
         self.generic_visit(node)
         node.pattern = pattern
         return node
@@ -183,7 +183,7 @@ class _Rewriter(ast.NodeTransformer):
             node.iter = self.visit(node.iter)
             node.body, node.orelse = self.block(node.body), self.block(node.orelse)
         elif isinstance(node, ast.With):
-            # It may be a tape or a device, so no call is put off across either of its ends.
+            # The context may be a gradient tape or a device scope, so flush on entry and on exit.
             node.items = [self._unrecorded.visit(item) for item in node.items]
             body = self.block(node.body)
             node.body = [ast.copy_location(ast.Try(body, [], [], [_flush(node)]), node)]

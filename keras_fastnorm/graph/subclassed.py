@@ -19,7 +19,7 @@ from keras_fastnorm.ops.tensors import known
 if TYPE_CHECKING:
     from keras_fastnorm.graph.capture import Capture
 
-# These can neither see nor change what has been put off, unless they are given a lazy result.
+# Functions with no side effects. They need no flush, unless they are given a lazy result.
 _PURE = frozenset(
     map(
         id,
@@ -30,18 +30,18 @@ _PURE = frozenset(
         ),
     )
 )
-# Those of them that read no tensor's values.
+# The pure functions that read no tensor's values.
 _BLIND = frozenset(map(id, (isinstance, len, type)))
 _LIBRARIES = {
     *("keras", "keras_fastnorm", "tensorflow", "jax", "torch", "numpy", "scipy", "flax"),
     *sys.stdlib_module_names,
 }
 _CONTAINERS = (list, tuple, dict)
-_FACTS = ("shape", "dtype")  # that are known of a tensor before it is computed
+_FACTS = ("shape", "dtype")  # the attributes that are known before a tensor is computed
 
 
 def why_not_captured(layer: keras.Layer) -> str:
-    """It reads on from "its `call`". Empty for a layer of a user's whose `call` can be followed."""
+    """Why the layer's `call` can't be captured, as a phrase to follow "its `call`"; or ""."""
     function = type(layer).call
     if not isinstance(function, types.FunctionType):
         return "is not a plain function"
@@ -54,7 +54,7 @@ def why_not_captured(layer: keras.Layer) -> str:
 
 
 def call(capture: "Capture", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls a user's function, on arguments that may be lazy. So may its result be."""
+    """Calls the rewritten form of a user's function. Its arguments and result may be lazy."""
     own = function.__code__
     code = rewriting.rewritten(own, own.co_filename)
     if isinstance(code, str):
@@ -98,7 +98,7 @@ class Runtime:
         self._capture, self.real = capture, capture.shown
 
     def flush(self) -> None:
-        """Before code that runs as it is."""
+        """Runs the pending calls, before code that is not recorded."""
         self._capture.call_stock(tuple, (), {})
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +141,7 @@ class Runtime:
 
     @staticmethod
     def released(value: Any) -> Any:
-        """For a variable that is not read again. A graph needn't compute what no one holds."""
+        """Drops a lazy result after its variable's last use, so that a pass may fuse it away."""
         return None if type(value) is Lazy else value
 
     def operate(self, name: str, *operands: Any) -> Any:
@@ -162,7 +162,7 @@ class Runtime:
         return capture.call_in_place(getattr(operator, name), in_place, target, other)
 
     def holder(self, value: Any, name: str) -> Any:
-        """What to take the attribute `name` of `value` from."""
+        """The object to read attribute `name` from: `value` made real, or a stand-in for it."""
         found = self._known(value, False) if name in _FACTS else None
         if found is not None:
             return found
@@ -180,7 +180,7 @@ class Runtime:
         return self._capture.call_stock(lambda x: x, (value,), {})
 
     def _known(self, x: Any, whole: bool) -> Any:
-        """Something with the shape and dtype of a lazy result, if they are as the real ones."""
+        """A stand-in with a pending result's shape and dtype, or None. `whole` needs all sizes."""
         if type(x) is not Lazy or x.tensor is not None:
             return None
         shape = known(x.type[0])

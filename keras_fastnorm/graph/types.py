@@ -23,11 +23,11 @@ class Node(NamedTuple):
     op: Any  # an Op
     inputs: tuple[Any, ...]  # Values, and None for one that is left out
     outputs: tuple[Value, ...]
-    call: int = -1  # which of the recorded calls it is for
+    call: int = -1  # the index of the recorded call that it came from
 
     @property
     def own_inputs(self) -> tuple[Any, ...]:
-        """Without its prologue's."""
+        """The inputs, without the prologue's tensors."""
         return self.inputs[:-PROLOGUE_INPUTS] if self.op.prologue else self.inputs
 
     def __str__(self) -> str:
@@ -43,12 +43,12 @@ class Note(NamedTuple):
 
     call: int
     other: int
-    text: str  # what `other` is in the kernel, such as "relu"; or why it is not in it
+    text: str  # the role of call `other` in `call`'s kernel, such as "relu"; or why it has none
     fused: bool = True
 
 
 class Graph(NamedTuple):
-    """Its nodes can run in their order. Its inputs are the values that no node makes."""
+    """Nodes in topological order. The inputs are the values that no node produces."""
 
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]

@@ -34,7 +34,7 @@ _MOST_TAPS = 256  # a byte tells which one was the maximum
 def table(
     apply: Apply, run: Run, isa: Callable[[], str], rival: str, **options: Any
 ) -> dict[type, tuple[Kernel, ...]]:
-    """`rival` names a framework whose convolutions are oneDNN's. `options` are a `Kernel`'s."""
+    """The native kernels by op. `rival` names the framework, if its convolutions are oneDNN's."""
     own = options.pop("unsupported", lambda node, context: "")
 
     def unsupported(node: Node, context: Context) -> str:
@@ -48,7 +48,7 @@ def table(
         )
 
     def applies(node: Node, context: Context) -> bool:
-        """Even a forced route must not hand them a GPU's memory."""
+        """Checks the device, since even a forced route must not give CPU kernels GPU memory."""
         wanted = not isinstance(node.op, Activate) or node.op.after_convolution or context.frozen
         return wanted and context.device == "cpu"
 
@@ -61,7 +61,7 @@ def table(
 
 
 def batch_norm(apply: Apply, run: Run, op: Op, x: Any, *others: Any) -> Sequence[Any]:
-    """The statistics are a launch of their own, so that a trace can leave the second one out."""
+    """Launches the statistics and the norm apart, so that a trace can prune an unused norm."""
     assert isinstance(op, BatchNorm)
     if others[0] is not None:
         return apply(op, x, *others)
@@ -88,12 +88,12 @@ def _shape_reason(node: Node) -> str:
 
 
 def slower_product(node: Node, isa: str, rival: str) -> str:
-    """Why the framework's own product is to be preferred. A depthwise convolution has none."""
+    """Why the framework's matrix product would beat ours for this node; or ""."""
     if reason := trials.float32_reason(isa):
         return reason
     op, x = node.op, node.inputs[0]
     sizes = usual(x.shape)
-    # We copy the keys, or the weights, in each call, and that takes enough rows to pay for it.
+    # We pack the keys, or the weights, in each call, which pays only with enough rows.
     if isinstance(op, Attention):
         return "the framework's attention is faster for so few queries" if sizes[1] < 8 else ""
     rows, is_large = math.prod(sizes[:-1]), math.prod(node.inputs[1].shape) >= 2**20
@@ -104,7 +104,7 @@ def slower_product(node: Node, isa: str, rival: str) -> str:
             return _FEW_ROWS
         is_brief = isinstance(op, Conv) and _is_brief(rows, *node.inputs[1].shape)
         return _TOO_SMALL if rival == "PyTorch" and is_brief else ""
-    # We copy each input once for every tap, and that takes enough filters to pay for it. With one
+    # We copy each input once for every tap, which pays only with enough filters. With one
     # group and a stride of 1, a convolution with few filters runs as a transposed one instead.
     *size, channels, filters = node.inputs[1].shape
     groups = 1 if op.layout == "transposed" else x.shape[-1] // channels

@@ -25,7 +25,7 @@ _INTEGERS, _FLOATS, _STRING = range(3)
 DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2, "uint8": 4, "bool": 4}
 OTHER_DTYPE = 3
 
-# Some tensors' addresses, their shapes, and their dtypes' numbers.
+# For a list of tensors: their addresses, their shapes, and their dtype codes.
 Buffers = tuple[Iterable[int], Sequence[tuple[int, ...]], Iterable[int]]
 Value = bool | int | float | str | tuple[int, ...] | tuple[float, ...]
 Attributes = tuple[tuple[str, Value], ...]
@@ -59,8 +59,8 @@ Error = ctypes.c_char * 512
 def _typed(value: Value) -> tuple[int, list[Any]]:
     """An attribute's type, and its values as a list.
 
-    Whole numbers are integers, which a float attribute accepts. So 1, 1.0 and True, which are one
-    key to a cache, have one form.
+    Whole numbers become integers, which a float attribute accepts too. So 1, 1.0 and True, which
+    are equal as cache keys, are also encoded alike.
     """
     if isinstance(value, str):
         return _STRING, [value]
@@ -72,7 +72,7 @@ def _typed(value: Value) -> tuple[int, list[Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def flattened(attributes: Attributes) -> dict[str, list[Any]]:
-    """As lists of one type each, which is how TensorFlow's FastNormCall takes them."""
+    """The attributes as lists of one type each, as TensorFlow's FastNormCall op takes them."""
     names, types, counts = [], [], []
     by_type: dict[int, list[Any]] = {_INTEGERS: [], _FLOATS: [], _STRING: []}
     for name, value in attributes:
@@ -160,7 +160,7 @@ class Library:
 def c_launch(
     name: str, inputs: Buffers, outputs: Buffers, attributes: Attributes, absent: int
 ) -> CLaunch:
-    """It points to memory that lives only as long as this very object."""
+    """Builds the C struct for a launch. Keep the result alive: it owns what it points to."""
     lists: list[Any] = []
     held: list[Any] = []
     for addresses, shapes, dtypes in (inputs, outputs):
@@ -196,7 +196,7 @@ def require() -> Library:
 
 
 def notice(problem: str, whose: str) -> str:
-    """Tells the user once if there is a problem, and gives it back."""
+    """Warns once if `problem` makes us fall back to the framework's ops. Returns `problem`."""
     if problem:
         notices.warn_once(
             f"keras_fastnorm is using {whose} slower ops, because {problem}. {REMEDY}"

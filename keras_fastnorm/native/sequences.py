@@ -10,7 +10,7 @@ from keras_fastnorm.ops.base import Launch
 
 
 class Place(NamedTuple):
-    buffer: int  # among those of a call, or -1
+    buffer: int  # an index into the buffers of a call, or -1 for none
     offset: int  # in bytes. With no buffer, it is an address.
 
 
@@ -18,7 +18,7 @@ Tensor = tuple[Place, tuple[int, ...], str]  # with its shape and dtype
 
 
 class Panels:
-    """Holds one convolution's weights, and what its kernels have packed of them."""
+    """Holds one convolution's weights, and the packed copies that its kernels cache."""
 
     def __init__(self, weights: Any) -> None:
         c, self._weights = library.require().c, weights
@@ -43,7 +43,7 @@ class Launches:
     def __init__(
         self, launches: Sequence[tuple[Launch, list[Tensor], list[Tensor], Panels | None]]
     ) -> None:
-        """Each with its inputs and its outputs."""
+        """Each item is a launch, its inputs, its outputs, and any packed weights."""
         self._c, self._held = library.require().c, list[Any]()
         self._all = (_Planned * len(launches))()
         for index, (launch, inputs, outputs, panels) in enumerate(launches):
@@ -56,7 +56,7 @@ class Launches:
             self._held += own, panels
 
     def run(self, addresses: Sequence[int]) -> None:
-        """Of the buffers. Like any call through ctypes, it lets go of the GIL."""
+        """Runs all launches on the buffers at `addresses`, with the GIL released."""
         buffers, error = (ctypes.c_void_p * len(addresses))(*addresses), library.Error()
         count = ctypes.c_int64(len(self._all))
         if status := self._c.fastnorm_launch_all(self._all, count, buffers, error):

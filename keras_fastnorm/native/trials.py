@@ -1,4 +1,4 @@
-"""Tries a tile of the matrix product at its first use, if we have not run it on real hardware."""
+"""Checks and times, at first use, the product's tiles that we haven't run on real hardware."""
 
 import functools
 import timeit
@@ -18,7 +18,7 @@ _LEAST_SHARE = 0.9  # of NumPy's speed, whose BLAS stands for the framework's
 
 @functools.cache
 def bfloat16_tile() -> str:
-    """The first that is right, and faster than float32. Empty if there is none."""
+    """The name of the first bfloat16 tile that is correct and beats float32; or ""."""
     core = library.load()
     tiles = [] if isinstance(core, str) else core.supported_tiles
     real = [tile for tile in tiles if not tile.endswith("stand_in")]
@@ -28,7 +28,7 @@ def bfloat16_tile() -> str:
 
 @functools.cache
 def float32_reason(isa: str) -> str:
-    """Why the framework's own products are to be preferred with this instruction set."""
+    """Why the framework's float32 products beat ours with this instruction set; or ""."""
     if isa in ("avx2", "avx512"):
         return ""
     if isa != "neon":
@@ -41,7 +41,7 @@ def float32_reason(isa: str) -> str:
 
 
 def is_right(tile: str) -> bool:
-    """The weights' gradient reads its left operand transposed, which is other code."""
+    """Checks a tile against NumPy, also in the weight gradient, whose transposed read differs."""
     op, (x, kernel, dy) = Conv(layout="matrix", tile=tile), _operands()
     y, dkernel = np.empty_like(dy), np.empty_like(kernel)
     run_on_arrays(op.forward(x, kernel, None, *NO_EPILOGUE), [y])
@@ -58,7 +58,7 @@ def seconds(tile: str) -> float:
 
 
 def run_on_arrays(launch: Launch, outputs: Sequence[np.ndarray]) -> None:
-    """All are contiguous and float32."""
+    """Runs a launch on NumPy arrays, which must be contiguous and float32."""
     inputs, results = (
         ([x.ctypes.data for x in arrays], [x.shape for x in arrays], [0] * len(arrays))
         for arrays in (launch.tensors, outputs)

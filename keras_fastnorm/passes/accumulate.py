@@ -1,6 +1,7 @@
-"""Has a kernel add the gradient of its input's later uses to its own, in the same pass.
+"""Fuses gradient accumulation into the backward kernel of a node whose input has later uses.
 
-The node gives its input again as an output, and the later uses read that.
+The node returns its input as an extra output, which the later uses read. So their gradient
+reaches the node's backward kernel, which adds it to its own.
 """
 
 from keras_fastnorm.graph.types import Graph, Value

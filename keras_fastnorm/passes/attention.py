@@ -29,13 +29,13 @@ class _Match:
 
     op: Attention = field(default_factory=Attention)
     scores: str = "bhts"
-    operands: list[Labelled] = field(default_factory=list)  # q, k, v and y. A width is "_".
+    operands: list[Labelled] = field(default_factory=list)  # q, k, v, y; "_" is the features
     bias: Value | None = None
     mask: Value | None = None
     inverts_mask: bool = False
     state: Value | None = None  # of dropout's generator
-    scalings: list[Node] = field(default_factory=list)  # by a tensor; these move onto q
-    nodes: list[Node] = field(default_factory=list)  # before the last one
+    scalings: list[Node] = field(default_factory=list)  # by scalar tensors; they move onto q
+    nodes: list[Node] = field(default_factory=list)  # the matched nodes, except the last
     may_broadcast: bool = False
 
 
@@ -73,7 +73,7 @@ def _as_one_op(node: Node) -> _Match | str:
 
 
 def _written(editor: Editor, last: Node) -> _Match | str:
-    """An empty string if this is not the end of attention."""
+    """Matches written-out attention that ends at `last`. Else returns a reason, or "" for none."""
     found = products.equation(last)
     for weights, v, y in (found, (found[1], found[0], found[2])) if found else ():
         match = _Match(may_broadcast=is_call(last, "Matmul"))
@@ -115,7 +115,7 @@ def _from_weights(editor: Editor, x: Value, match: _Match) -> Node | None:
 
 
 def _from_scores(editor: Editor, node: Node | None, match: _Match) -> Node | None:
-    """Walks back through any scaling."""
+    """Walks back through any scaling, and returns the product of queries and keys."""
     while node and (scaling := _scaling(editor, node)):
         scores, factor, nodes = scaling
         match.nodes += nodes
@@ -131,7 +131,7 @@ def _from_scores(editor: Editor, node: Node | None, match: _Match) -> Node | Non
 
 
 def _scaling(editor: Editor, node: Node) -> tuple[Value, float | None, list[Node]] | None:
-    """Of a tensor times or over a scalar: the tensor, the factor if it is known, and the nodes."""
+    """Matches a tensor times or over a scalar: (tensor, factor if it is constant, nodes)."""
     if not is_call(node, "Multiply", "Divide", "TrueDivide"):
         return None
     (x, factor), nodes, divides = arguments_of(node), [node], not is_call(node, "Multiply")
@@ -237,7 +237,7 @@ def _untransposed(editor: Editor, last: Node, x: Labelled) -> Labelled:
 
 
 def _unrepeated(editor: Editor, last: Node, k: Labelled, v: Labelled, head: str) -> list[Labelled]:
-    """Grouped attention repeats the heads of k and v, which our kernel shares."""
+    """k and v before grouped attention's `repeat`, since our kernel shares their heads itself."""
     nodes = [
         node for x in (k, v) if (node := editor.only_maker(x.value)) and is_call(node, "Repeat")
     ]
@@ -252,7 +252,7 @@ def _unrepeated(editor: Editor, last: Node, k: Labelled, v: Labelled, head: str)
 
 
 def _as_heads(editor: Editor, last: Node, x: Labelled, first: str, heads: list[str]) -> Value:
-    """As [batch, tokens, heads, width]."""
+    """`x` transposed and reshaped to [batch, tokens, heads, width]."""
     order, value = "".join(n for n in (*first, *heads, "_") if n in x.labels), x.value
     if order != x.labels:
         value = editor.append(last, Rearrange(axes=tuple(map(x.labels.index, order))), value)

@@ -32,7 +32,7 @@ def into_convolutions(graph: Graph, target: Target) -> Graph:
 
 
 def _gains(conv: Node, join: Node) -> bool:
-    """Each further part costs a pass over the output, and together they save one over x."""
+    """Whether splitting pays: each extra part costs a pass over y, and it saves one over x."""
     x, kernel, _, *epilogue = conv.inputs
     *_, channels, filters = kernel.shape
     whole = conv.op.layout == "plain" and channels == x.shape[-1] and not any(epilogue)

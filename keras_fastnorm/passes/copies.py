@@ -1,6 +1,7 @@
-"""Where tensors can change in place, keeps those that our kernels save apart from a user's.
+"""On PyTorch, copies the tensors that our kernels save, if a user could change them in place.
 
-Keras' own code saves other tensors than ours does, and whatever it lets a user change, we must.
+Our kernels save other tensors for the backward pass than Keras' code does. An in-place change
+that is safe with stock Keras must stay safe with ours.
 """
 
 from keras_fastnorm.graph.types import OBJECT, Graph, Node, Value
@@ -15,7 +16,7 @@ def around_saved_tensors(graph: Graph, target: Target) -> Graph:
         return graph
     editor = Editor(graph)
     inner: set[int] = set()  # the values that are sure to be no view of an input
-    private: dict[int, Value] = {}  # what our own nodes read in a value's place
+    private: dict[int, Value] = {}  # by a value's id, the copy that only our nodes read
     for node in graph.nodes:
         saves = bool(node.outputs) and node.outputs[0].learns and target.route(node) != "stock"
         for place, x in enumerate(node.inputs if saves else ()):
@@ -36,7 +37,7 @@ def around_saved_tensors(graph: Graph, target: Target) -> Graph:
 def _with_public_output(
     editor: Editor, node: Node, private: dict[int, Value], saves: bool
 ) -> list[Node]:
-    """An output of the graph is a copy, if this node or a later one may have saved it."""
+    """The node, then a copy of its output if that leaves the graph and may have been saved."""
     y = node.outputs[0] if node.outputs else None
     if y is None or y.id not in editor.outputs or not y.learns:
         return [node]

@@ -24,7 +24,7 @@ def _split(editor: Editor, target: Target, node: Node) -> list[Node]:
         return [changed(node, reason="the framework draws its mask in a way that we don't follow")]
     has_bits = generator.name == "bits"
     if has_bits and not _is_row_major(editor, x):
-        return [changed(node, reason="its mask follows a layout that only its input's maker knows")]
+        return [changed(node, reason="its mask depends on its input's unknown memory layout")]
     state = editor.like(x, shape=(), dtype="uint8" if has_bits else "int32", learns=False)
     op = Dropout(noise=Noise(generator, option_of(node, "rate")))
     dropout = Node(op, (x, state, None), node.outputs, node.call)
@@ -35,7 +35,7 @@ def _split(editor: Editor, target: Target, node: Node) -> list[Node]:
 
 
 def _is_row_major(editor: Editor, x: Value) -> bool:
-    """PyTorch draws a mask in the order that its input lies in memory."""
+    """Whether `x` is sure to be row-major. PyTorch draws a mask in its input's memory order."""
     maker = editor.maker(x)
     if maker and isinstance(maker.op, Activate | Reshape):
         return _is_row_major(editor, maker.inputs[0])

@@ -57,27 +57,27 @@ class Editor:
         del self._nodes[id(node)]
 
     def maker(self, value: Value | None, kind: Any = Op) -> Node | None:
-        """The added node whose first output this is, if its op is of that kind."""
+        """The added node that produces `value` as its first output, if its op is a `kind`."""
         node = value and self._makers.get(value.id)
         fits = value and node and node.outputs[0].id == value.id and isinstance(node.op, kind)
         return node if fits else None
 
     def only_maker(self, value: Value) -> Node | None:
-        """The same, if the value has no other use than the one in question."""
+        """As `maker`, but None unless the value has exactly one use."""
         return self.maker(value) if self.is_used_once(value) else None
 
     def is_used_once(self, value: Value) -> bool:
         return len(self.users[value.id]) == 1 and value.id not in self.outputs
 
     def like(self, value: Value, **changes: Any) -> Value:
-        """A new value."""
+        """A copy of `value` with a fresh id."""
         return value._replace(id=next(self._ids), **changes)
 
     def note(self, host: Node, guest: Node, text: str, fused: bool = True) -> None:
         self._notes.append(Note(host.call, guest.call, text, fused))
 
     def absorb(self, host: Node, text: str, *guests: Node) -> None:
-        """Removes the nodes that the host's kernel will run as `text`."""
+        """Removes `guests`, which are fused into `host`. `report` labels the fusion `text`."""
         if text:
             self.note(host, host, text)
         for guest in guests:
@@ -97,7 +97,7 @@ class Editor:
         return outputs[0]
 
     def rename(self, new: Value, old: Value) -> None:
-        """The last node's first output takes the place of a value in the old graph."""
+        """Makes the node that produces `new` produce `old` instead, and moves it to the end."""
         node = self._makers[new.id]
         self.remove(node)
         self.add(giving(node, old))
@@ -107,12 +107,12 @@ class Editor:
 
 
 def changed(node: Node, inputs: Mapping[int, Value | None] = {}, **attributes: Any) -> Node:
-    """With other attributes, and with other inputs at some places."""
+    """A copy of the node with these op attributes, and with `inputs` replaced by position."""
     op = replace(node.op, **attributes) if attributes else node.op
     given = tuple(inputs.get(place, x) for place, x in enumerate(node.inputs))
     return node._replace(op=op, inputs=given)
 
 
 def giving(node: Node, y: Value, *more: Value) -> Node:
-    """With another first output, and with more at the end."""
+    """A copy of the node with `y` as its first output, and `more` outputs appended."""
     return node._replace(outputs=(y, *node.outputs[1:], *more))

@@ -17,7 +17,7 @@ from keras_fastnorm.ops.pool import Pool
 from keras_fastnorm.ops.sample_norm import SampleNorm
 from keras_fastnorm.passes.editor import Editor, Target, changed, giving
 
-RESIDUAL = {BatchNorm: 5, SampleNorm: 3}  # its place among the inputs
+RESIDUAL = {BatchNorm: 5, SampleNorm: 3}  # the residual's position among the op's inputs
 _ADDEND = 4
 _ADDED = {Dropout: 2, Conv: 7}
 
@@ -40,11 +40,11 @@ def padding(graph: Graph, target: Target) -> Graph:
 
 
 def epilogues(graph: Graph, target: Target) -> Graph:
-    """norm, add, activation; and convolution, activation."""
+    """Fuses an add and an activation into the norm before them, and an activation into a conv."""
     editor = Editor(graph)
     for node in graph.nodes:
         if isinstance(node.op, Add):
-            # Of two norms before an add, the later operand takes it.
+            # If both operands come from norms, the add is fused into the second.
             if any(_add_after(editor, target, node, place) for place in (1, 0)):
                 continue
         elif isinstance(node.op, Activate):
@@ -58,7 +58,7 @@ def epilogues(graph: Graph, target: Target) -> Graph:
 
 
 def adds_before_norms(graph: Graph, target: Target) -> Graph:
-    """A sample norm takes the add that gives its input. The sum may have later uses."""
+    """Fuses an add into the layer, group or RMS norm after it. The sum may have later uses."""
     editor = Editor(graph)
     for node in graph.nodes:
         add = isinstance(node.op, SampleNorm) and editor.maker(node.inputs[0], Add)
@@ -76,7 +76,7 @@ def adds_before_norms(graph: Graph, target: Target) -> Graph:
 
 
 def adds_after(kind: type, graph: Graph, target: Target) -> Graph:
-    """A dropout or a dense layer takes the add after it. For serving, so does any convolution."""
+    """Fuses an add into the dropout or dense layer before it; for serving, into any conv."""
     editor, place = Editor(graph), _ADDED[kind]
     for node in graph.nodes:
         for x, other in (node.inputs, node.inputs[::-1]) if isinstance(node.op, Add) else ():
@@ -95,7 +95,10 @@ def adds_after(kind: type, graph: Graph, target: Target) -> Graph:
 
 
 def _is_first_to_read(editor: Editor, node: Node, total: Value) -> bool:
-    """The gradient of the sum would lack the norm's share, so no code of a user's may get it."""
+    """Whether the norm reads the sum first and only once, and the sum is no graph output.
+
+    A user could ask for an output's gradient, which would lack the norm's share.
+    """
     first, *later = editor.users[total.id]
     return first is node and node not in later and total.id not in editor.outputs
 
@@ -121,7 +124,7 @@ def _add_after(editor: Editor, target: Target, add: Node, place: int) -> bool:
     # Repeating x changes neither its statistics nor their gradient.
     before, (x, residual) = _of_one_shape(editor, add, host.inputs[0], add.inputs[1 - place])
     fused = changed(host, {0: x, RESIDUAL[type(host.op)]: residual})
-    if before and target.context.observed:  # a file should hold no more ops than stock's would
+    if before and target.context.observed:  # an export must not gain ops over stock's
         editor.note(host, add, "may broadcast", fused=False)
         return False
     return _replace(editor, target, host, add, "add", *before, fused)
@@ -136,7 +139,7 @@ def _activation_after(editor: Editor, target: Target, node: Node) -> bool:
         return False
     label = "" if activation == LINEAR else str(activation)
     if isinstance(host.op, Conv) and node.outputs[0].learns and not activation.output_gives_slope:
-        # The backward pass needs the product. So that is kept, and the next op can recompute this.
+        # Backward needs the pre-activation. Keep that, and let the next op recompute the output.
         if target.route(host) != "native":
             return False
         editor.add(changed(node, after_convolution=True))
@@ -148,7 +151,7 @@ def _activation_after(editor: Editor, target: Target, node: Node) -> bool:
 def _replace(
     editor: Editor, target: Target, host: Node, guest: Node, label: str, *nodes: Node
 ) -> bool:
-    """The last of `nodes` is the fused one."""
+    """Replaces `host` and `guest` by `nodes`, if a kernel supports the last, the fused node."""
     fused = giving(nodes[-1], guest.outputs[0])
     if not target.supports(fused, host):
         return False
@@ -161,7 +164,7 @@ def _replace(
 def _of_one_shape(
     editor: Editor, add: Node, x: Value, other: Value
 ) -> tuple[list[Node], tuple[Value, ...]]:
-    """Sizes that are unknown while tracing may turn out to differ, and then the add broadcasts."""
+    """Any `Broadcast` node needed, and the operands after it. Unknown sizes may yet differ."""
     if add.op.strict or x.shape == other.shape:
         return [], (x, other)
     both = tuple(editor.like(each, shape=add.outputs[0].shape) for each in (x, other))

@@ -26,7 +26,7 @@ def with_loss(graph: Graph, target: Target) -> Graph:
 
 
 def _fuse(editor: Editor, target: Target, loss: Node) -> str:
-    """Gives the reason if it can't."""
+    """Fuses the loss with the product before it. Returns why it can't, or "" if it did."""
     (_, logits, labels, factors), nodes = loss.inputs, []
     bounds = -math.inf, math.inf
     if not option_of(loss, "from_logits"):

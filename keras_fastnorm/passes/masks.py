@@ -17,13 +17,13 @@ Axes = tuple[int | None, ...]  # for each axis of the scores, the tensor's own o
 
 
 def is_last_axis(node: Node) -> bool:
-    """Of a call with an `axis`."""
+    """Whether a call's `axis` option names its input's last axis."""
     axis, last = option_of(node, "axis"), len(node.inputs[1].shape) - 1
     return axis in (-1, last, (-1,), (last,))
 
 
 def of_where(node: Node) -> tuple[Value, Value, float, bool] | None:
-    """The scores, the condition, the constant, and whether the condition marks the unseen."""
+    """Matches a masking `where`: (scores, condition, fill value, whether True means masked)."""
     given = arguments_of(node) if is_call(node, "Where") else []
     if len(given) != 3 or not isinstance(given[0], Value):
         return None
@@ -34,7 +34,7 @@ def of_where(node: Node) -> tuple[Value, Value, float, bool] | None:
 
 
 def fits(x: Value, scores: tuple[Any, ...], is_mask: bool) -> bool:
-    """Whether it broadcasts to the scores. Of several axes for heads, it may use none."""
+    """Whether a mask or bias broadcasts to the scores, and is constant over grouped head axes."""
     if x.dtype != "bool" and is_mask and not attention_api.ROUNDS_MASKS:
         return False
     sizes = (1,) * (len(scores) - len(x.shape)) + x.shape
@@ -53,7 +53,7 @@ def aligned(editor: Editor, host: Node, x: Value, rank: int) -> Value:
 def factors(
     editor: Editor, host: Node, mask: Value | None, rank: int, inverts: bool
 ) -> tuple[list[Value], bool]:
-    """The masks whose conjunction this is, but for a causal one; and whether there is one."""
+    """Splits a mask into the terms of its conjunction: (non-causal ones, whether one is causal)."""
     if mask is None:
         return [], False
     if inverts or mask.dtype != "bool":
@@ -91,7 +91,7 @@ def _axes(x: Value, rank: int) -> Axes:
 
 
 def _without(axes: Axes, gone: Any) -> Axes:
-    """For the tensor that lacks the axes `gone`."""
+    """`axes` renumbered for a tensor that lacks the axes `gone`."""
     return tuple(None if n is None or n in gone else n - sum(m < n for m in gone) for n in axes)
 
 

@@ -4,8 +4,8 @@ Convolutions and dense layers run in half precision, and the norms, activations 
 them follow. The first layer with weights after an input stays as it is, and so does the last
 product before an output: bfloat16 turns 1001 into 1000, and float16 turns 1e5 into infinity.
 
-Where our product has a tile for bfloat16, that rounds its own operands. Those nodes need no casts,
-so all tensors stay in float32, and all other kernels of ours still run.
+Where our matrix product has a bfloat16 tile (microkernel), it rounds its own operands. Then no
+casts are needed, so all tensors stay in float32, and all other kernels of ours still run.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Precision(NamedTuple):
     raw: tuple[int, ...]  # the inputs that may not have been through a layer with weights
     is_last: bool  # whether the graph's outputs may be the model's
     pinned: tuple[int, ...]  # the calls of layers that a user gave a dtype
-    tile: str = ""  # of our product, for this dtype
+    tile: str = ""  # the name of our matrix product's tile for this dtype, if there is one
 
 
 def raw_values(graph: Graph, inputs: tuple[int, ...]) -> set[int]:
@@ -45,8 +45,8 @@ def casts(graph: Graph, precision: Precision, target: Target) -> Graph:
     raw = set() if widens else raw_values(graph, precision.raw)
     last = _from_the_last_products(graph) if precision.is_last and not widens else set()
     scale = None if precision.scale is None else Value(precision.scale, (), "float32")
-    inside: dict[int, Value] = {}  # what nodes in the new precision read in a value's place
-    missing: set[int] = set()  # the values that exist only there
+    inside: dict[int, Value] = {}  # by a value's id, its counterpart in the new precision
+    missing: set[int] = set()  # the values that have not been cast back yet
 
     def enter(x: Value, keeps_dtype: bool) -> Value:
         if keeps_dtype and not (scale and x.learns):

@@ -13,7 +13,7 @@ class Labelled(NamedTuple):
     labels: str
 
     def size(self, label: str) -> object:
-        """1 for an axis that it lacks."""
+        """The size of the axis `label`, or 1 if the value has no such axis."""
         return self.value.shape[self.labels.index(label)] if label in self.labels else 1
 
     def renamed(self, old: str, new: str) -> "Labelled":
@@ -40,7 +40,7 @@ def equation(node: Node | None) -> tuple[Labelled, Labelled, Labelled] | None:
 
 
 def before_transposes(editor: Editor, x: Labelled) -> tuple[Labelled, list[Node]]:
-    """And those transposes, which nothing else uses."""
+    """`x` before any single-use transposes that produced it, and those transposes."""
     node = editor.only_maker(x.value)
     if node is None or not is_call(node, "Transpose", "Swapaxes"):
         return x, []

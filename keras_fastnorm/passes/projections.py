@@ -11,7 +11,7 @@ from keras_fastnorm.ops.tensors import usual
 from keras_fastnorm.passes.editor import Editor, Target, changed
 
 _DENSE = Conv(layout="matrix")
-# The three kernels are joined in each call, which takes this many rows for each of theirs to pay.
+# The three weights are concatenated in each call. That pays from this many input rows per column.
 _LEAST_ROWS = 4
 
 

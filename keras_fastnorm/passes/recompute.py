@@ -1,7 +1,7 @@
 """Has the users of a norm, a costly activation or a gate recompute its output as their prologue.
 
-They save the tensors that it was made from, which are saved anyway. So the output is not kept for
-the backward pass, and in a trace it is never made.
+The users save the tensors that the output was made from, which are saved anyway. So the output is
+not kept for the backward pass, and in a trace it is never made.
 """
 
 from keras_fastnorm.graph.types import Graph, Node, Value
@@ -12,7 +12,7 @@ from keras_fastnorm.ops.gate import Gate
 from keras_fastnorm.passes.editor import Editor, Target, changed
 from keras_fastnorm.passes.fuse import RESIDUAL
 
-_Plan = tuple[Prologue, tuple[Value | None, ...]]  # with its tensors
+_Plan = tuple[Prologue, tuple[Value | None, ...]]  # a prologue and its tensors
 
 
 def inputs(graph: Graph, target: Target) -> Graph:

@@ -12,7 +12,7 @@ _BIAS, _BETA = 2, 4  # their places among a convolution's inputs, and among a no
 
 
 def merge_updates(graph: Graph, target: Target) -> Graph:
-    """One node at the end moves all statistics. No graph reads what it also updates."""
+    """Merges the moving-average updates into one last node. No graph reads what it updates."""
     updates = [node for node in graph.nodes if isinstance(node.op, MovingAverage)]
     if not updates or not target.table:
         return graph
@@ -35,7 +35,7 @@ def from_convolutions(graph: Graph, target: Target) -> Graph:
 
 
 def cancel_biases(graph: Graph, target: Target) -> Graph:
-    """Leaves out a bias that the norm after it would take out, where adding it is a pass."""
+    """Skips a convolution's bias where the next norm cancels it, and adding it costs a pass."""
     if target.route(Node(CancelledBiases(), (), ())) == "stock":
         return graph
     editor, changes = Editor(graph), {}
@@ -60,7 +60,7 @@ def cancel_biases(graph: Graph, target: Target) -> Graph:
 
 
 def _pairs(graph: Graph) -> list[tuple[Node, Node]]:
-    """Each norm that is still to take the statistics of a convolution's channels, after that."""
+    """Each (convolution, norm) where the norm still computes the statistics of its channels."""
     made = {node.outputs[0].id: node for node in graph.nodes if isinstance(node.op, Conv)}
     norms = (node for node in graph.nodes if isinstance(node.op, BatchNorm) and not node.inputs[1])
     last = (node for node in norms if node.op.axis == len(node.inputs[0].shape) - 1)

@@ -16,7 +16,7 @@ _DIVIDE = ("Divide", "TrueDivide")
 
 
 def gated_units(graph: Graph, target: Target) -> Graph:
-    """`activation(a) * b`, as in SwiGLU. The next dense layer can then recompute it."""
+    """Fuses `activation(a) * b`, as in SwiGLU. The next dense layer can then recompute it."""
     editor = Editor(graph)
     for node in graph.nodes:
         for x, gate in _both_ways(node, "Multiply"):
@@ -31,7 +31,7 @@ def gated_units(graph: Graph, target: Target) -> Graph:
 
 
 def rms_norms(graph: Graph, target: Target) -> Graph:
-    """`x * rsqrt(mean(x ** 2) + epsilon) * gamma`, also with `/ sqrt(...)`, or with no gamma."""
+    """Fuses `x * rsqrt(mean(x ** 2) + epsilon) * gamma`, also with `/ sqrt(...)` or no gamma."""
     editor, made = Editor(graph), set()
     for node in graph.nodes:
         if found := _normalizing(editor, node):
@@ -74,7 +74,7 @@ def _takes_gamma(editor: Editor, node: Node, y: Value, gamma: Any) -> bool:
 
 
 def _normalizing(editor: Editor, node: Node) -> tuple[Value, float, list[Node]] | None:
-    """x, epsilon, and the nodes before this one."""
+    """Matches an RMS norm without gamma that ends at `node`: (x, epsilon, its other nodes)."""
     forms: list[Any] = [
         (*pair, path)
         for pair in _both_ways(node, "Multiply")
@@ -110,7 +110,7 @@ def _squares(node: Node, x: Any) -> bool:
 
 
 def _both_ways(node: Node, function: str) -> list[tuple[Value, Any]]:
-    """A tensor of the two operands, and the other one."""
+    """The operands of a binary `function` call, in each order that puts a tensor first."""
     given = arguments_of(node) if is_call(node, function) else []
     pairs = (given, given[::-1]) if len(given) == 2 else ()
     return [(x, other) for x, other in pairs if isinstance(x, Value)]

@@ -74,7 +74,7 @@ def check_model(model: object) -> None:
 
 class Trust(NamedTuple):
     depth: Depth
-    reason: str = ""  # why it is not all of Keras
+    reason: str = ""  # why the depth is less than GRAPHS
 
 
 def trusted() -> Trust:
@@ -98,7 +98,7 @@ def trusted() -> Trust:
 
 
 def unseen_reason(layer: keras.Layer, cls: type) -> str:
-    """Why this Keras' own code must run a layer of its class `cls`."""
+    """Why a layer of stock class `cls` must stay stock under this Keras release; or ""."""
     depth, reason = trusted()
     return reason if depth is Depth.NOTHING else _unseen_option(layer, cls)
 
@@ -156,5 +156,5 @@ def _has_a_new_graph(model: keras.Sequential) -> bool:
 
 
 def capture_only(model: keras.Layer) -> bool:
-    """For half precision without `convert`. Returns whether anything changed."""
+    """Captures graphs without fusing them, for half precision. Returns whether that is new."""
     return _convert_all(model, trusted().depth, kernels=False)

@@ -1,4 +1,4 @@
-"""Files of format 1, which hold the callback's float16 policies and a loss scaler."""
+"""Supports files of our old format 1, which hold the callback's float16 policies and scaler."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _SCALERS_VARIABLES = 4  # the last of them is the scale
 
 
 def restore_loss_scaling(model: keras.Model) -> bool:
-    """`compile` goes by the model's own policy, which is float32 there. Returns whether it did."""
+    """Adds the loss scaler that `compile` omits, seeing a float32 model. Returns whether it did."""
     optimizer, layers = optimizer_api.optimizer_of(model), keras_api.all_layers(model)
     loaded = {x.dtype_policy.name for x in layers if keras_api.came_from_config(x)}
     if optimizer is None or held_optimizers.is_scaled(optimizer) or "mixed_float16" not in loaded:
@@ -27,7 +27,7 @@ def restore_loss_scaling(model: keras.Model) -> bool:
 
 
 def accept_scaled_weights(model: keras.Model) -> None:
-    """Lets the optimizer load what was saved from inside a scaler."""
+    """Lets a plain optimizer load state that was saved from a `LossScaleOptimizer` around it."""
     optimizer = optimizer_api.optimizer_of(model)
     if optimizer is None or isinstance(optimizer, LossScaleOptimizer):
         return

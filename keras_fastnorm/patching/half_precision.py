@@ -46,7 +46,7 @@ def state_of(model: keras.Layer) -> HalfPrecision | None:
 
 
 def install(model: keras.Model, policy: str, only_training: bool) -> bool:
-    """Returns whether anything changed. It takes effect when a step is next made."""
+    """Sets the precision of the step functions made from now on. Returns whether it changed."""
     state = state_of(model)
     if state and (state.policy, state.only_training, state.given_up) == (policy, only_training, ""):
         return False
@@ -60,7 +60,7 @@ def install(model: keras.Model, policy: str, only_training: bool) -> bool:
 
 
 def unsupported(model: keras.Model, policy: str) -> str:
-    """Reads on from "since"."""
+    """Why the model can't run in `policy`, as a clause to follow "since"; or ""."""
     if policy == "mixed_float16" and not keras_api.is_stock(type(model).make_train_function):
         return (
             "a step of the model's own `make_train_function` can't be run again after an overflow"
@@ -76,7 +76,7 @@ def _make(model: keras.Model, kind: str, *args: Any, **kwargs: Any) -> Any:
     is_shared = is_own or BACKEND.devices.spans_processes(model)
     if kind != "train" and (state.only_training or (is_shared and state.dtype == "float16")):
         return make(*args, **kwargs)
-    if getattr(model, name) is None or any((*args, *kwargs.values())):  # which is `force`
+    if getattr(model, name) is None or any((*args, *kwargs.values())):  # any argument is `force`
         setattr(model, name, _Step(model, kind, state, make, can_repeat=not is_own))
     return getattr(model, name)
 
@@ -115,7 +115,7 @@ class _Step:
     def _guarded(self, state: State, batches: step_api.Repeatable) -> tuple[Any, State]:
         half, overflows = self._state, self._state.dtype == "float16"
         if self._transaction is None:
-            # Variables that a step makes can't be put back, so such a step runs in float32.
+            # A step that creates variables can't be rolled back, so it runs in float32.
             if overflows and not self._functions and not self._build(batches):
                 return self._run(False, state, batches())
             self._transaction = Transaction(self._model, self._kind)
@@ -143,7 +143,7 @@ class _Step:
             return self._after_overflow(state, batches)
         finally:
             pending.end()
-            self._transaction = None if is_first else pending  # a first step makes metrics
+            self._transaction = None if is_first else pending  # a first step adds variables
 
     def _build(self, batches: step_api.Repeatable) -> bool:
         model = self._model
@@ -173,13 +173,13 @@ class _Step:
         if self._is_in_range(result):
             self._give_up("values overflowed float16, whose largest is 65504", _CURE)
         else:
-            self._state.given_up = "a step's results were not finite, in float32 either"
+            self._state.given_up = "a step's results were not finite, even in float32"
         return result, after
 
     def _after_error(
         self, error: Exception, state: State, batches: step_api.Repeatable
     ) -> tuple[Any, State]:
-        """A device may lack an op in half precision. An error of the user's own comes again."""
+        """Retries without half precision, as a device may lack an op. A user's error recurs."""
         outcome = self._run(False, state, batches())
         self._give_up(f"a step failed in {self._state.policy} ({type(error).__name__})")
         return outcome
@@ -237,7 +237,7 @@ class _Step:
 
 
 def _pinned_layers(model: keras.Model) -> Callable[[Any], bool]:
-    """Those that a user gave a dtype. Others share a global policy, as models and inputs do."""
+    """A predicate: whether a user gave a layer a dtype. Other layers share a default policy."""
     holders = (x for x in keras_api.all_layers(model) if isinstance(x, _HOLDERS))
     defaults = [keras.config.dtype_policy(), *(x.dtype_policy for x in holders)]
 

@@ -6,7 +6,7 @@ from keras_fastnorm.compat import keras_api, optimizer_api
 
 
 def by_name(model: keras.Layer) -> dict[str, keras.Optimizer]:
-    """The compiled one, those of a custom `train_step`, and those of models inside."""
+    """The compiled optimizer, those of a custom `train_step`, and those of nested models."""
     found: dict[int, tuple[str, keras.Optimizer]] = {}
     for layer in keras_api.layers_in_order(model):
         for name, held in optimizer_api.held_by(layer):
@@ -15,7 +15,7 @@ def by_name(model: keras.Layer) -> dict[str, keras.Optimizer]:
 
 
 def at_any_depth(model: keras.Layer) -> list[keras.Optimizer]:
-    """Also those inside another optimizer."""
+    """The optimizers of `by_name`, and those that they wrap."""
     families = map(optimizer_api.family, by_name(model).values())
     return list({id(each): each for family in families for each in family}.values())
 

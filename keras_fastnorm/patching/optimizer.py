@@ -1,6 +1,6 @@
 """The hooks through which one optimizer's step reaches our kernels.
 
-Each asks in every step what it may do, since the user can change the optimizer at any time.
+Each hook selects its kernel in every step, since the user can change the optimizer at any time.
 """
 
 import functools
@@ -23,7 +23,7 @@ _Hooks = dict[str, Callable[..., Any]]
 
 
 def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
-    """Returns whether anything changed. `revert` leaves a lasting fusion."""
+    """Installs the hooks; `revert` keeps `lasting` ones. Returns whether anything changed."""
     if optimizer_api.is_composite(optimizer):
         return _fuse_each(optimizer, lasting)
     scales = isinstance(optimizer, LossScaleOptimizer)
@@ -40,7 +40,7 @@ def fuse(optimizer: keras.Optimizer, lasting: bool) -> bool:
 
 def _fuse_each(composite: keras.Optimizer, lasting: bool) -> bool:
     def build(*args: Any, **kwargs: Any) -> None:
-        # A function that maps variables to optimizers names them only now.
+        # A function that maps variables to optimizers reveals them only during `build`.
         undo_log.stock(composite, "build")(*args, **kwargs)
         _fuse_each(composite, lasting)
 
@@ -61,7 +61,7 @@ def _install(optimizer: keras.Optimizer, lasting: bool) -> None:
 
 
 def _agrees(optimizer: keras.Optimizer) -> bool:
-    """With the user's own settings, some of which we may not know."""
+    """Whether our hooks match the stock step under the user's settings, even unknown ones."""
     scales = isinstance(optimizer, LossScaleOptimizer)
     if scales and BACKEND.all_finite is None:  # then it gets no hooks
         return True
@@ -198,5 +198,5 @@ def _scaler_hooks(scaler: LossScaleOptimizer, all_finite: Callable[..., Any]) ->
 
 
 def _where_stock(optimizer: keras.Optimizer, hooks: _Hooks) -> _Hooks:
-    """A subclass's own method may take other arguments, and return something."""
+    """The hooks whose methods aren't overridden, since an override may have another signature."""
     return {name: hook for name, hook in hooks.items() if not overridden(optimizer, [name])}

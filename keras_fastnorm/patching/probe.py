@@ -11,7 +11,7 @@ from keras_fastnorm.graph.losses import LEAST_CLASSES
 
 
 def run(prepare: Callable[[keras.Model], object]) -> list[Any]:
-    """Its weights after a training step, and its output then. It moves no global seed."""
+    """Trains the model one step, and returns its logs, weights and output. Uses no global seed."""
     image = keras.Input((4, 4, 16))
     x = layers.DepthwiseConv2D(3, depthwise_initializer="zeros")(layers.ZeroPadding2D()(image))
     activations = layers.ReLU(), layers.ReLU(1.0), layers.LeakyReLU(), layers.Activation("silu")

@@ -24,7 +24,7 @@ def install(model: keras.Model) -> bool:
         walks.FLATTEN: walks.flatten,
         "zero_grad": _zero_grad,
     }
-    # Only Keras' own code is known not to mind.
+    # An overridden method may rely on what the shortcuts skip, so it is left alone.
     stock = {name: hook for name, hook in hooks.items() if keras_api.is_inherited(model, name)}
     return any([undo_log.patch(model, n, _eagerly(model, n, hook)) for n, hook in stock.items()])
 
@@ -41,7 +41,7 @@ def _eagerly(model: keras.Model, name: str, hook: Any) -> Any:
 
 
 class _View:
-    """A model, as one of its own methods sees it."""
+    """A proxy for a model, passed as `self` to its methods, with faster listing properties."""
 
     def __init__(self, model: keras.Model, **replaced: Any) -> None:
         vars(self).update(replaced, _model=model)
@@ -68,7 +68,7 @@ class _View:
         return self._listed("losses", walks.with_losses)
 
     def _listed(self, name: str, wanted: Any) -> Any:
-        """A property of Keras' own, which is shown only the layers that matter to it."""
+        """Evaluates Keras' own property `name` over only the layers that `wanted` keeps."""
         model = self._model
         if not (
             keras_api.is_inherited(model, name) and keras_api.is_inherited(model, walks.FLATTEN)

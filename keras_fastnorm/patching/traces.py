@@ -12,7 +12,7 @@ from keras_fastnorm.patching import undo_log
 
 
 def forget(model: keras.Layer) -> None:
-    """For the model, and for every model in it."""
+    """Drops the traced steps of the model and nested ones, unless that changes what they train."""
     for each in _models(model):
         each.test_function = each.predict_function = None
         if _trains_other_weights(each):
@@ -22,7 +22,7 @@ def forget(model: keras.Layer) -> None:
 
 
 def unshared(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """While an earlier step lives, JAX would reuse its trace for a new one of the same method."""
+    """A context in which a new train step is traced afresh. JAX would reuse a live step's trace."""
     make = model.make_train_function
 
     def make_anew(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ def _models(model: keras.Layer) -> list[keras.Model]:
 
 
 def _trains_other_weights(model: keras.Model) -> bool:
-    """A trace goes on training what was trainable when it was made. GANs rely on that."""
+    """Whether the traced step trains other weights than are trainable now, as GANs intend."""
     optimizer = optimizer_api.optimizer_of(model)
     if not BACKEND.keeps_traces or optimizer is None or model.train_function is None:
         return False

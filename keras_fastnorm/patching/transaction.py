@@ -15,7 +15,7 @@ from keras_fastnorm.patching import held_optimizers
 
 
 class Transaction:
-    """Over the variables that a kind of step may change, as they are now."""
+    """A snapshot of the variables that a train, test or predict step may change, for rollback."""
 
     def __init__(self, model: keras.Model, kind: str) -> None:
         snapshots, optimizers = BACKEND.snapshots, held_optimizers.at_any_depth(model)
@@ -61,7 +61,7 @@ class Transaction:
         return any(bool(now[index] < self._saved[index]) for index in self._scales)
 
     def roll_back(self, state: State, keeps_scales: bool = False) -> State:
-        """With `keeps_scales`, a user's loss scaler stays as low as the step has left it."""
+        """Restores the snapshot. With `keeps_scales`, a user's loss scale stays lowered."""
         saved = list(self._saved)
         for index in self._scales if keeps_scales else ():
             saved[index] = ops.copy(self._tensors(state)[index])

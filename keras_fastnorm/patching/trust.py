@@ -30,7 +30,7 @@ def agrees(key: object, run: Callable[[bool], list[Any]]) -> bool:
 
 
 def difference(what: str) -> str:
-    """Tells the user once, and gives the reason for a report."""
+    """Warns once that this Keras differs in `what`, and returns that as a reason for `report`."""
     reason = f"Keras {keras.__version__} differs from the releases that we know in {what}"
     notices.warn_once(
         f"{reason}, so its own code runs there. A newer keras_fastnorm may be faster."

@@ -18,7 +18,7 @@ _RECORD = "_keras_fastnorm"
 
 class _Change(NamedTuple):
     undo: Callable[[], object]
-    lasting: bool  # the user asked for it by name, so `revert` leaves it
+    lasting: bool  # the user asked for it explicitly, so `revert` leaves it
     patch: Any = None
 
 
@@ -26,7 +26,7 @@ class _Change(NamedTuple):
 class Record:
     changes: dict[str, _Change] = field(default_factory=dict)
     memory: dict[str, Any] = field(default_factory=dict)
-    guard: Any = None  # of what has been read from a layer
+    guard: Any = None  # a layer's `Guard`, with its cached readings
     # How it last ran: a route; or a program's run, and which of its calls this was.
     last: Route | tuple[Any, int] | None = None
 
@@ -49,12 +49,12 @@ def note_change(owner: object, key: str, undo: Callable[[], object], lasting: bo
 
 
 def forget_change(owner: object, key: str) -> bool:
-    """For one with nothing to undo. Returns whether there was one."""
+    """Drops a change without undoing it. Returns whether there was one."""
     return _peek(owner).changes.pop(key, None) is not None
 
 
 def is_changed(owner: object, key: str) -> bool:
-    """For a patch, the key is the method's name."""
+    """Whether the object has the change `key`. For a patch, the key is the method's name."""
     return key in _peek(owner).changes
 
 
@@ -113,7 +113,7 @@ def patch(owner: object, name: str, function: Callable[..., Any], lasting: bool 
         return (function if in_force else stock(owner, name))(*args, **kwargs)
 
     def remove() -> None:
-        # Under someone's wrapper it can't be taken out, so there it goes quiet.
+        # If someone has wrapped the patch, it can't be removed, so it falls through to stock.
         nonlocal in_force
         in_force = False
         if vars(owner).get(name) is method:

@@ -19,7 +19,7 @@ from keras_fastnorm.patching import undo_log
 
 Order = Sequence[keras.Layer]
 
-# One variable too many for a stock norm, whose load then fails even without this package.
+# The key of an extra variable, which makes a stock norm's load fail even without this package.
 # It is part of the stored format.
 _MARK = "fused_layer_order"
 
@@ -89,7 +89,7 @@ def _doubted_layers(load: saving_api.Load, other_orders: Iterable[Order]) -> lis
     if ours != theirs:
         return [a for a, b in zip(ours, theirs, strict=False) if a != b]
 
-    more_merged = _count_mergeable(own) - _count_mergeable(entries)  # in the file than here
+    more_merged = _count_mergeable(own) - _count_mergeable(entries)  # in the file than in the model
     if not more_merged:
         return []  # this form of the network wrote it
     is_marked = any(f"vars/{_MARK}" in entry.shapes for entry in entries.values())
@@ -112,7 +112,7 @@ def _count_mergeable(keys: Iterable[str]) -> int:
 
 
 def _with_doubted_state(load: saving_api.Load, order: Order) -> list[str]:
-    """An optimizer's state goes by position alone, so layers of two classes can change places."""
+    """Names optimizer state that may be swapped. It goes by position alone, across classes."""
     ours, theirs = ([x for x in o if x.trainable_weights] for o in (load.model.layers, order))
     shapes = [[w.shape for x in o for w in x.trainable_weights] for o in (ours, theirs)]
     if any(saved != own or shapes[0] == shapes[1] for saved, own in load.optimizers):
@@ -135,17 +135,17 @@ def _belongs_to(entry: saving_api.Entry, layer: keras.Layer, rival: keras.Layer)
 
 
 def _is_named(layer: keras.Layer) -> bool:
-    """An automatic name proves nothing: it follows the order in which the layers were made."""
+    """Whether a user named the layer. An automatic name only reflects the order of creation."""
     return not re.fullmatch(rf"{saving_api.stem_of(layer)}(_\d+)?", layer.name)
 
 
 def _shapes(layer: keras.Layer) -> saving_api.Shapes:
-    """A file has LoRA's weights added into the kernel."""
+    """The layer's weight shapes as a file has them, with LoRA's weights merged into the kernel."""
     return sorted(tuple(w.shape) for w in layer.weights if not w.name.startswith("lora_"))
 
 
 def _stock_orders(model: keras.Model) -> Iterator[Order]:
-    """With `Add()([x, residual])`, and with `Add()([residual, x])`."""
+    """The unfused network's layer orders, with `Add()([x, residual])` and with the reverse."""
     for residual_first in (False, True):
         # Keras walks a graph recursively. If this one is too deep, so is the stock network.
         with contextlib.suppress(RecursionError):

@@ -13,7 +13,7 @@ from keras_fastnorm.ops.call import is_call, option_of
 from keras_fastnorm.ops.concatenate import Concatenate
 from keras_fastnorm.serving.plan import FrameworkCall, Slot, Slots, as_array
 
-# From a call's tensors as arrays, its outputs. None leaves these inputs to the framework.
+# Maps a call's input arrays to its outputs, or to None if the framework must handle these inputs.
 Function = Callable[..., list[np.ndarray] | None]
 
 
@@ -56,7 +56,7 @@ def of_layer(layer: Any, call: FrameworkCall) -> LightCall | FrameworkCall:
 
 
 def _look_up(table: np.ndarray, ids: np.ndarray) -> list[np.ndarray] | None:
-    """Each backend has its own answer to an id that is out of range."""
+    """An embedding and its mask. None for an id out of range, where the backends differ."""
     if not ((ids >= 0) & (ids < len(table))).all():
         return None
     return [table.take(ids.astype(np.intp), 0), ids != 0]

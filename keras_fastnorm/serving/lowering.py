@@ -1,4 +1,4 @@
-"""Turns a program into a plan's steps: stretches of our kernels, and the framework's calls."""
+"""Lowers a program to a plan's steps: runs of native launches, and calls of the framework."""
 
 import functools
 import itertools
@@ -27,14 +27,14 @@ from keras_fastnorm.serving.stretch import Memory, Planned, Stretch
 
 
 class Lowering:
-    """It serves one predictor. A value is a slot, a constant array, or a Python callable."""
+    """One predictor's lowering state. Its values are slots, constant arrays or callables."""
 
     def __init__(self) -> None:
         self.lock, self.memory = threading.RLock(), Memory()
         self._of_weights = weakref.WeakValueDictionary[Any, np.ndarray]()
 
     def steps(self, found: Program, values: dict[int, Any], indices: Iterator[int]) -> list[Any]:
-        """`values` has the inputs by their ids, and gets the rest. `indices` numbers new slots."""
+        """Lowers a program. `values` maps ids to its inputs, and gains its other values."""
         work: list[Any] = []
         # No kernel takes a concatenation, so the program has Keras' own call in its place.
         joins = {n.call: n for n in found.recorded if isinstance(n.op, Concatenate)}
@@ -59,7 +59,7 @@ class Lowering:
         return self._grouped(work, {y.index for y in results if type(y) is Slot})
 
     def _grouped(self, work: list[Any], wanted: set[int]) -> list[Any]:
-        """Without the launches whose results only a prologue would have read."""
+        """Groups launches into `Stretch`es. Drops unread ones, such as a recomputed norm."""
         steps = []
         for kind, group in itertools.groupby(reversed(work), type):
             after, kept = set(wanted), []
@@ -73,7 +73,7 @@ class Lowering:
         return steps[::-1]
 
     def _constants(self, node: Node, inputs: list[Any]) -> list[Any]:
-        """What is made of weights alone is shared by all plans, and so are its packed panels."""
+        """Constant-folds a node. Results made from weights alone are shared by all plans."""
         is_shared = not isinstance(node.op, Call) and all(x.is_weight for x in node.inputs if x)
         sources = (
             [x if x is None else (x.ctypes.data, x.shape) for x in inputs] if is_shared else []
@@ -107,7 +107,7 @@ def _as_a_list(tensors: list[Any]) -> Any:
 
 
 def _name(function: Any, node: Node) -> str:
-    """Of the layer or the function that a `Call` runs."""
+    """The name of the layer or the function that a `Call` runs."""
     callee = function.args[0] if isinstance(function, functools.partial) else function
     return name_of(callee) or node.op.name
 

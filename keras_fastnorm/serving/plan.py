@@ -11,7 +11,7 @@ from keras_fastnorm.backends import BACKEND
 from keras_fastnorm.compat import keras_api
 from keras_fastnorm.ops.tensors import dtype_of, is_dense
 
-# By their indices, a call's arrays and the framework's tensors.
+# One call's values by slot index: NumPy arrays, or the framework's tensors.
 Slots = dict[int, Any]
 
 
@@ -53,7 +53,7 @@ class OtherShape(Exception):
 
 
 def as_array(constant: Any) -> np.ndarray:
-    """For float32 it shares the tensor's memory, so a weight has one address in all plans."""
+    """A constant as an array. float32 is not copied, so a weight has one address in all plans."""
     (tensor,) = keras_api.tensors_of([constant])
     if keras.backend.standardize_dtype(tensor.dtype) != "float32":
         return np.asarray(keras.ops.convert_to_numpy(tensor), order="C")
@@ -67,7 +67,7 @@ def with_masks(result: Any) -> list[Any]:
 
 
 def type_of(tensor: Any) -> tuple[tuple[int, ...], str] | None:
-    """None unless an array could stand for it."""
+    """A tensor's shape and dtype, or None unless it is dense and numeric."""
     is_plain = keras.ops.is_tensor(tensor) and is_dense(tensor) and dtype_of(tensor) != "string"
     return (tuple(tensor.shape), dtype_of(tensor)) if is_plain else None
 
@@ -76,7 +76,7 @@ class FrameworkCall(NamedTuple):
     function: Callable[..., Any]
     name: str
     arguments: list[Any]  # flat, with an `Operand` for each tensor that changes
-    pack: Callable[[list[Any]], Any]  # gives the positional ones and the named ones
+    pack: Callable[[list[Any]], Any]  # turns the flat arguments into (args, kwargs)
     outputs: Sequence[Slot]  # as `with_masks` lists them
     lock: "threading.RLock"  # neither Keras nor a user's layer expects several threads
 
@@ -96,7 +96,7 @@ class FrameworkCall(NamedTuple):
 
 
 class Plan:
-    """Any number of threads may run one at once."""
+    """The steps of one call of a model. Any number of threads may run a plan at once."""
 
     def __init__(self, steps: Sequence[Any], outputs: list[Any], structure: Any) -> None:
         """The inputs are the first slots. Each of `outputs` is a slot or a constant array."""
@@ -116,7 +116,7 @@ class Plan:
         return self.results(slots)
 
     def results(self, slots: Slots) -> Any:
-        """Copies, since an output may be an input, a constant or another output."""
+        """The outputs, as copies, since one may alias an input, a constant or another output."""
         found = [np.array(y.array(slots) if type(y) is Slot else y) for y in self._outputs]
         if self._structure == 0:
             return found[0]

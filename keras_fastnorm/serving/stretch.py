@@ -18,7 +18,7 @@ _LINE = 64  # bytes
 
 
 class Planned(NamedTuple):
-    launch: Launch  # on slots and constant arrays
+    launch: Launch  # its tensors are slots and constant arrays
     outputs: Sequence[Slot]
 
     @property
@@ -41,7 +41,7 @@ class Memory:
         return found if found is not None and found.size >= size else np.empty(size, np.uint8)
 
     def panels(self, weights: np.ndarray) -> sequences.Panels:
-        """They last for as long as any plan has them."""
+        """The packed form of `weights`, shared for as long as any plan holds it."""
         key = weights.ctypes.data, weights.shape
         return self._panels.setdefault(key, sequences.Panels(weights))
 
@@ -88,12 +88,12 @@ class Stretch:
 
 
 def plan_buffers(launches: Sequence[Planned], inner: set[int]) -> tuple[dict[int, int], int]:
-    """Each slot takes the first gap that fits. Gives their offsets, and the bytes for all."""
+    """Lays out the `inner` slots by first fit. Returns their offsets and the arena's size."""
     last_use = {
         x.index: n for n, each in enumerate(launches) for x in (*each.outputs, *each.inputs)
     }
     offsets, size = {}, 0
-    live: list[tuple[int, int, int]] = []  # by their starts, with their ends and last uses
+    live: list[tuple[int, int, int]] = []  # (start, end, last use), sorted
     for place, each in enumerate(launches):
         live = [buffer for buffer in live if buffer[2] >= place]
         for y in (y for y in each.outputs if y.index in inner):

@@ -68,7 +68,7 @@ class Tape(Capture):
         if graph is None or guards.watcher(model):
             return self.call(model, (inputs,), keras_api.with_training(model, {}, False))
         flat = graph_api.standardizer(graph)(inputs)
-        if not all(x is None or self._slot(x) for x in flat):  # it has cast or reshaped one
+        if not all(x is None or self._slot(x) for x in flat):  # Keras cast or reshaped an input
             flat = self._call_now(graph_api.standardizer(graph), (inputs,), {}, False)
         shapes = [x if x is None else tuple(x.shape) for x in flat]
         if len(flat) != len(graph.inputs) or not all(map(_fits, shapes, graph.inputs)):
@@ -123,7 +123,7 @@ class Tape(Capture):
                 call = FrameworkCall(callee, name, arguments, pack, outputs, lock)
                 self._steps.append(light_calls.of_layer(callee, call))
         elif any(map(keras.ops.is_tensor, tensors)) and callee is not keras.ops.shape:
-            self._give_up("a layer gives something else than dense tensors of numbers")
+            self._give_up("a layer gives something other than dense tensors of numbers")
         elif is_dynamic and not _is_harmless(callee, holder, result):
             self._give_up(f"a `call` hands a tensor to `{name}`, which we can't follow")
         return result
@@ -150,7 +150,7 @@ class Tape(Capture):
 
 
 def _is_harmless(callee: Any, holder: Any, result: Any) -> bool:
-    """Of a call that gave no tensor: whether a plan needs nothing else that it did."""
+    """Whether a plan may skip a call that returned no tensor."""
     if isinstance(holder, keras.Layer):
         return callee.__name__ == "compute_mask" and result is None
     return type(holder) is list or callee in (keras.ops.shape, keras.ops.ndim, keras_api.set_mask)
