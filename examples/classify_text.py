@@ -24,7 +24,7 @@ import keras_fastnorm as fastnorm
 FLAGS = flags.FLAGS
 flags.DEFINE_string("data_dir", None, "A folder of class folders.", required=True)
 flags.DEFINE_string("preset", "hf://distilbert/distilbert-base-uncased", "A name or a folder.")
-flags.DEFINE_string("encoding", "utf-8-sig", "Of the texts. The default reads any UTF-8.")
+flags.DEFINE_string("encoding", "utf-8-sig", "The files' encoding. The default reads any UTF-8.")
 flags.DEFINE_integer("tokens", 128, "Longer texts are cut to this.", lower_bound=3)
 flags.DEFINE_integer("batch_size", 16, "Texts per step.", lower_bound=1)
 flags.DEFINE_integer("epochs", 2, "Passes over the texts.", lower_bound=1)

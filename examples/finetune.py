@@ -80,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
     except Exception as error:  # Keras raises a bare Exception when a download fails
         sys.exit(f"Error: {' '.join(str(error).split())}")
     print(f"Data: {source.describe()}")
-    # In validation, unreadable images and the filling of the last batch weigh 0.
+    # In validation, unreadable images and the padding of the last batch weigh 0.
     loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
     model.compile(keras.optimizers.AdamW(1e-4), loss, weighted_metrics=["acc"])
 

@@ -1,7 +1,7 @@
 """Checkpoints. Each is one .npz file, so that one rename makes it appear whole.
 
-Format 1 has no `format` field, no history and no loss without L2. There a 3x3 convolution with a
-single output pixel has its kernel, and the optimizer's state for it, as a matrix.
+Format 1 has no `format` field, no history and no loss without L2. It stores the kernel of a 3x3
+convolution with a single output pixel, and the optimizer's state for it, as a matrix.
 """
 
 import json

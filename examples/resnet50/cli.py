@@ -1,4 +1,4 @@
-"""The way from a command line to a trainer.
+"""Parses the command line, loads the data and starts a trainer.
 
 Flags and data are checked before TensorFlow is imported, so that help and errors come at once.
 """
@@ -49,8 +49,8 @@ def _start(train: Trainer) -> None:
     task = tf_config.read(chosen.distribution_strategy)
     source = data.load(chosen.data_dir, chosen.data_choices, with_validation=not chosen.skip_eval)
 
-    # These are read once, on import. oneDNN is off by default on some CPUs that it speeds up,
-    # but there it takes minutes for a batch of one image.
+    # TensorFlow reads these on import. oneDNN is off by default on some CPUs that it speeds up. It
+    # stays off for a batch of one image per worker, which would take it minutes.
     if chosen.batch_size is None or chosen.batch_size > task.workers:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

@@ -12,7 +12,7 @@ from resnet50.messages import RunError, warn
 from resnet50.options import Options
 from resnet50.tf_config import Task
 
-# ResNet-50's, near enough for any number of classes. The strategy is made before the model.
+# The size of ResNet-50's gradients, roughly. The strategy needs it before the model exists.
 _GRADIENT_BYTES = 4 * 25_600_000
 
 

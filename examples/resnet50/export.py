@@ -11,7 +11,7 @@ _NAME = "model.keras"
 
 
 def check_absent(model_dir: Path) -> None:
-    """For a new run, which would in the end replace the file."""
+    """Refuses to start a new run that would overwrite an earlier run's model."""
     if (model_dir / _NAME).exists():
         raise RunError(
             f"--model_dir {model_dir} holds the {_NAME} of another run and no checkpoint; "

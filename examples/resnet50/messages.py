@@ -10,7 +10,7 @@ class RunError(Exception):
 
 
 class Stopped(Exception):
-    """A signal has ended the run, which is saved."""
+    """A signal has stopped the run, after a checkpoint was saved."""
 
     def __init__(self, received: signal.Signals, step: int, model_dir: Path) -> None:
         super().__init__(

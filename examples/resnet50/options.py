@@ -56,7 +56,7 @@ class Options:
 
     @property
     def cudnn_arguments(self) -> dict[str, Any]:
-        """For `setup` and the callback. Without the flag, the package's default applies."""
+        """cuDNN's arguments for `setup` and the callback. Empty unless the flag is given."""
         return {} if self.persistent is None else {"persistent": self.persistent}
 
 

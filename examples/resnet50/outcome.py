@@ -1,4 +1,4 @@
-"""Takes a run through its trainer to the saved model, the results and the verdict."""
+"""Trains a run, saves its model and results, and checks them against the --min_* flags."""
 
 from collections.abc import Callable
 

@@ -99,7 +99,7 @@ class Supervisor:
         self.board.write("validation", self.progress.steps, scores._asdict())
 
     def _share_statistics(self) -> None:
-        """Each replica keeps moving statistics of its own. Training never reads them."""
+        """Averages the replicas' moving statistics. That is safe: training never reads them."""
         self._run.cluster.average(self._run.network.non_trainable_weights)
 
     def _note_signal(self, number: int, _: object) -> None:
@@ -123,7 +123,7 @@ class Supervisor:
     def _save(self) -> None:
         run, step = self._run, self.progress.steps
         self._share_statistics()
-        # The loss shows a bad update only a step later, too late for the good checkpoints.
+        # The loss shows a bad update only a step later, and a bad save would evict a good one.
         if not all(np.isfinite(weight.numpy()).all() for weight in run.network.weights):
             raise NonFiniteLossError(f"the weights are not finite after step {step}")
         if run.cluster.is_chief:

@@ -66,7 +66,7 @@ class TrainingModel(keras.Model):
         return self._reducible(super().test_step(data))
 
     def _reducible(self, logs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """With several workers Keras averages each log along axis 0, which a scalar lacks."""
+        """Gives each log an axis, since with several workers Keras averages logs along axis 0."""
         strategy = self.distribute_strategy
         replicas = strategy.num_replicas_in_sync
         if replicas == 1 or replicas == len(strategy.extended.worker_devices):
@@ -74,6 +74,6 @@ class TrainingModel(keras.Model):
         return {name: value[tf.newaxis] for name, value in logs.items()}
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
-        """Keras' own averages a real batch over the replicas, which fails with several workers."""
+        """Builds on a blank batch. Keras averages a real one, which fails with several workers."""
         blank = tf.zeros((1, *self.input_shape[1:])), tf.zeros(1, tf.int32), None
         super()._maybe_symbolic_build(data_batch=blank)

@@ -1,4 +1,4 @@
-"""All that imports a framework. Only the folder of the one that Keras uses is ever loaded."""
+"""All code that imports a framework. Only the folder of Keras' active backend is loaded."""
 
 import importlib
 

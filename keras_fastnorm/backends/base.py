@@ -31,15 +31,15 @@ class Devices:
         return []
 
     def uses_cpu_bfloat16(self) -> bool:
-        """Whether it would use a CPU's bfloat16 instructions."""
+        """Whether the framework would use a CPU's bfloat16 instructions."""
         return False
 
     def onednn_is_on(self) -> bool | None:
-        """None where the user has no say in it."""
+        """Whether oneDNN is on, or None on a backend that has no switch for it."""
         return None
 
     def on_gpu(self, model: keras.Model) -> bool:
-        """Whether the model trains in a memory of its own, which can run out without harm."""
+        """Whether the model trains on a GPU, where running out of memory is a catchable error."""
         return False
 
     def spans_processes(self, model: keras.Model) -> bool:
@@ -56,17 +56,17 @@ class Devices:
         raise NotImplementedError(f"Can't measure a GPU's memory on {keras.backend.backend()}.")
 
     def release(self) -> None:
-        """Hands back cached blocks, which were cut for another batch size."""
+        """Frees the allocator's cached blocks, which were sized for another batch."""
 
     def same_random_state(self) -> contextlib.AbstractContextManager[Any]:
-        """Puts the framework's own generators back at the end."""
+        """A context that restores the framework's own random generators on exit."""
         return contextlib.nullcontext()
 
 
 class Span(NamedTuple):
-    """Time that no other span counts."""
+    """One op's self time in a profile."""
 
-    path: str  # holds the labels around the op, or around the op that it is the gradient of
+    path: str  # the labels around the op; for a gradient, those around its forward op
     seconds: float
 
 
@@ -81,7 +81,7 @@ class Profiler:
 
 
 class Snapshots:
-    """Passes over all of a model's variables, in few calls."""
+    """Copies and checks all of a model's variables in few calls, for rolling back a step."""
 
     def traced(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
@@ -94,7 +94,7 @@ class Snapshots:
         return [keras.ops.copy(x) for x in tensors]
 
     def finite(self, tensors: Sequence[Any]) -> Any:
-        """A vector that tells it of each tensor."""
+        """A boolean vector: for each tensor, whether all its elements are finite."""
         return keras.ops.stack([keras.ops.all(keras.ops.isfinite(x)) for x in tensors])
 
 
@@ -108,35 +108,35 @@ class Backend:
         UpdateKernel("portable", update.reference, plain=True, note=_NO_KERNEL),
     )
     pullback: Pullback = lambda function, sources, dy: [dy * 0]  # by default there are no gradients
-    # (gradients, Keras' own check). A backend that has this may also take whole steps.
+    # (gradients, Keras' own check) gives whether all are finite. `whole_step` kernels need it.
     all_finite: Callable[..., Any] | None = None
-    # Why the native kernels didn't load. None if it has no binding of them.
+    # Gives why the native kernels didn't load, or "". None if the backend has no binding.
     native_problem: Callable[[], str] | None = None
     facts: Callable[[], dict[str, str]] = dict  # for `doctor`
 
-    # For work on some tensors and variables, called for training or not.
+    # (tensors and variables, training) gives the `Context` of a call on them.
     context: Callable[[Sequence[Any], bool], Context] = lambda inputs, training: Context()
-    # For each of them, whether a gradient is likely to be taken through it.
+    # For each tensor or variable, whether a gradient is likely to be taken through it.
     learning: Callable[[Sequence[Any]], tuple[bool, ...]] = lambda inputs: (False,) * len(inputs)
-    # With None for a size that is unknown while tracing. None for an unknown rank.
+    # A tensor's shape, with None for each unknown size. None if even the rank is unknown.
     shape_of: Callable[[Any], Shape | None] = lambda x: known(tuple(x.shape))
-    # Something whose `shape` and `dtype` are as such a tensor's, if that can be made.
+    # A placeholder with this shape and dtype and no data, or None if the backend can't make one.
     stand_in: Callable[[Shape, str], Any] = lambda shape, dtype: None
-    # What is being traced, where a function of a user's may keep a trace of its own.
+    # The function graph being traced, on a backend where a user's function has a trace of its own.
     trace: Callable[[], Any] = lambda: None
-    # Whether anyone will read the names of the scopes that ops are made in.
+    # Whether ops need name scopes, because a graph or a profiler will show them.
     names_ops: Callable[[], bool] = lambda: False
-    # Whether a compiler is reading our Python code, which must then keep no state.
+    # Whether a compiler (Dynamo) is tracing our Python code, which must then keep no state.
     is_compiling: Callable[[], bool] = lambda: False
-    # Whether it may be reading the next function that is called, if not this one.
+    # Whether that compiler is tracing this function, or may trace the next one that is called.
     reads_python: Callable[[], bool] = lambda: False
-    # Marks a function that such a compiler must run instead of reading it.
+    # Marks a function that the compiler must call for real instead of tracing it.
     constant: Callable[[Any], Any] = lambda function: function
-    # A user's function, as the framework would have treated it without our patch in between.
+    # Wraps a user's function as the framework would have without our patch, as AutoGraph does.
     as_users_code: Callable[[Any], Any] = lambda function: function
     # Whether the framework runs a user's code around a layer's call.
     is_hooked: Callable[[Any], bool] = lambda layer: False
-    # Why every layer must be called now. It reads on from a layer's name.
+    # Why no layer's call may be fused now, such as a global hook. The text follows a layer's name.
     watcher_of_all: Callable[[], str] = str
     # Keeps an eager call from holding on to tensors for a backward pass.
     no_gradients: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext

@@ -36,8 +36,8 @@ typedef struct {
 } fastnorm_tensor;
 
 /* `kink_slopes` are the derivatives exactly at the lower and at the upper kink, on which frameworks
- * differ. Those lie at 0 for leaky_relu, at 0 and the cap for capped_relu, and at -3 and 3 for
- * hard_silu. Any other is ignored: relu has a slope of 0 at 0 in every framework. */
+ * differ. The kinks lie at 0 for leaky_relu, at 0 and the cap for capped_relu, and at -3 and 3 for
+ * hard_silu. Other activations ignore them: relu has a slope of 0 at 0 in every framework. */
 typedef struct {
   const char* name; /* from norm/activations.h */
   float parameter;  /* capped_relu's cap, or leaky_relu's negative slope */
@@ -58,8 +58,8 @@ void fastnorm_borrow_team(fastnorm_team team);
 const char* fastnorm_supported_isa(int index);
 const char* fastnorm_isa(void);
 bool fastnorm_select_isa(const char* name);
-/* The tiles for products in bfloat16 that this CPU runs, the fastest first; null past the last.
- * Those whose names end in "_stand_in" run anywhere, slowly, and are for tests. */
+/* The names of the bfloat16 microkernels (tiles) that this CPU runs, the fastest first; null past
+ * the last. Those whose names end in "_stand_in" are slow emulations, for tests. */
 const char* fastnorm_supported_tile(int index);
 /* While a watcher is set, each parallel job runs on the caller's thread, and the watcher gets the
  * time of each of its tasks. That tells how evenly any number of threads would share it. */
@@ -73,7 +73,7 @@ void fastnorm_watch_tasks(fastnorm_watcher watcher);
 int fastnorm_moments(const fastnorm_tensor* x, int axis, const fastnorm_tensor* mean,
                      const fastnorm_tensor* variance, fastnorm_error* error);
 
-/* moving = moving * keep + batch * rate, but for channels whose statistics aren't finite. */
+/* moving = moving * keep + batch * rate, except in channels whose statistics aren't finite. */
 int fastnorm_move_statistics(const fastnorm_tensor* mean, const fastnorm_tensor* variance,
                              float keep, float rate, const fastnorm_tensor* moving_mean,
                              const fastnorm_tensor* moving_variance, fastnorm_error* error);
@@ -92,8 +92,8 @@ int fastnorm_norm_forward(const fastnorm_norm* norm, const fastnorm_tensor* resi
 
 typedef struct {
   const fastnorm_tensor* dy;
-  /* The residual; or with `saved_output` y, where that alone gives the activation's slope. It is
-   * null where there is no residual, or no activation, so that dy is the residual's gradient. */
+  /* The residual; or with `saved_output`, y, which must give the activation's slope. Null without a
+   * residual, and also without an activation, since dy is then the residual's gradient. */
   const fastnorm_tensor* saved;
   bool saved_output;
   bool batch_statistics; /* whether mean and variance are x's own */
@@ -112,9 +112,9 @@ int fastnorm_activate_backward(fastnorm_activation activation, const fastnorm_te
                                const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                                fastnorm_error* error);
 
-/* Norms of each sample by itself, with dtypes as above. With 0 `groups`, each run of gamma's size
- * is normalized, about its mean or, unless `centered`, about zero. Otherwise x is [samples, ...,
- * channels], and each group of a sample's channels is. `statistics` is [runs or groups, 2]. */
+/* Layer, RMS and group norms, with dtypes as above. With 0 `groups`, each row of gamma's size is
+ * normalized, about its mean if `centered` and else about zero. Otherwise x is [samples, ...,
+ * channels], and each group of a sample's channels is. `statistics` is [rows or groups, 2]. */
 
 typedef struct {
   const fastnorm_tensor *x, *gamma, *beta;
@@ -127,7 +127,7 @@ typedef struct {
 } fastnorm_sample_norm;
 
 /* y = activation(normalized(x + addend) * gamma + beta + residual), and sum = x + addend.
- * Those two may both be null. */
+ * `addend` and `sum` may both be null. */
 int fastnorm_sample_norm_forward(const fastnorm_sample_norm* norm, const fastnorm_tensor* addend,
                                  const fastnorm_tensor* sum, const fastnorm_tensor* y,
                                  fastnorm_error* error);
@@ -139,7 +139,7 @@ typedef struct {
   const fastnorm_tensor* dresidual; /* needed with a residual */
 } fastnorm_sample_gradients;
 
-/* The norm's x is the sum, if there was an addend. */
+/* If the forward pass had an addend, pass its `sum` as the norm's x. */
 int fastnorm_sample_norm_backward(const fastnorm_sample_norm* norm,
                                   const fastnorm_sample_gradients* gradients,
                                   fastnorm_error* error);
@@ -147,24 +147,24 @@ int fastnorm_sample_norm_backward(const fastnorm_sample_norm* norm,
 /* The kernels below are for float32 images, [count, up to 3 axes, channels]. No output may share
  * an input's buffer. A `skip` is another gradient of x, which is added to dx; it may be null. */
 
-/* activation(norm(x) + residual), where each pointer may be null: the vectors all together. An
- * activation with no name is linear. */
+/* activation(norm(x) + residual). The residual may be null, and so may all four vectors together.
+ * An activation with no name is linear. */
 typedef struct {
   const fastnorm_tensor *mean, *variance, *gamma, *beta, *residual;
   float epsilon;
   fastnorm_activation activation;
 } fastnorm_elementwise;
 
-/* An input that is elementwise(x) * gate, and is never made whole. The gate is [count, channels],
+/* An input that is elementwise(x) * gate, and is never materialized. The gate is [count, channels],
  * or has x's shape, or is null. */
 typedef struct {
   const fastnorm_tensor *x, *gate;
   fastnorm_elementwise elementwise;
 } fastnorm_prologue;
 
-/* Makes it whole. */
+/* Materializes a prologue's result in y. */
 int fastnorm_read(const fastnorm_prologue* x, const fastnorm_tensor* y, fastnorm_error* error);
-/* Of y = x * gate. */
+/* The gradients of y = x * gate. */
 int fastnorm_gate_backward(const fastnorm_prologue* x, const fastnorm_tensor* gate,
                            const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                            const fastnorm_tensor* dgate, fastnorm_error* error);
@@ -175,15 +175,15 @@ int fastnorm_mean_forward(const fastnorm_prologue* x, const fastnorm_tensor* y,
 int fastnorm_mean_backward(const fastnorm_tensor* dy, const fastnorm_tensor* skip,
                            const fastnorm_tensor* dx, fastnorm_error* error);
 
-/* One axis, whose input is first given zeros `before` and `after`. Where y's size asks for more
- * padding, half of that, rounded down, comes before. */
+/* One axis of a window. `before` and `after` are explicit zero padding. If y's size needs more
+ * padding, half of that, rounded down, goes before. */
 typedef struct {
   int32_t kernel, stride, dilation, before, after;
 } fastnorm_axis;
 
-/* The zeros count, and the further padding doesn't. A pool takes the maximum if it is given
- * `choices`, and else the average. Those are uint8 in y's shape, and hold the tap of each first
- * maximum, or of a NaN; so there may be at most 256 taps. */
+/* A pool treats explicit zeros as inputs, and ignores the further padding. It takes the maximum if
+ * it is given `choices`, and else the average. `choices` is uint8 in y's shape, and holds the index
+ * in its window of each first maximum, or of a NaN; so a window has at most 256 elements. */
 int fastnorm_pool_forward(const fastnorm_axis axes[3], const fastnorm_prologue* x,
                           const fastnorm_tensor* y, const fastnorm_tensor* choices,
                           fastnorm_error* error);
@@ -191,7 +191,7 @@ int fastnorm_pool_backward(const fastnorm_axis axes[3], const fastnorm_tensor* d
                            const fastnorm_tensor* choices, const fastnorm_tensor* skip,
                            const fastnorm_tensor* dx, fastnorm_error* error);
 
-/* The weights are [the kernel's axes, channels of a group, filters], but for these layouts. */
+/* Layouts of the weights. The plain one is [the kernel's axes, channels of a group, filters]. */
 enum {
   FASTNORM_PLAIN,
   FASTNORM_DEPTHWISE,  /* [axes, channels, filters for each] */
@@ -199,8 +199,8 @@ enum {
   FASTNORM_MATRIX      /* [channels, filters], for x of any rank; it has no axes */
 };
 
-/* What the kernels have packed of one tensor of weights, which must then never change or move.
- * Any number of calls may share it, also at once. Null if there is no memory. */
+/* A cache of the packed form of one weight tensor, which must then never change or move. Calls may
+ * share it, even concurrently. fastnorm_new_panels returns null if there is no memory. */
 typedef struct fastnorm_panels fastnorm_panels;
 fastnorm_panels* fastnorm_new_panels(void);
 void fastnorm_delete_panels(fastnorm_panels* panels);
@@ -209,14 +209,14 @@ void fastnorm_delete_panels(fastnorm_panels* panels);
 typedef struct {
   fastnorm_axis axes[3];
   int32_t layout;
-  /* One from fastnorm_supported_tile, with which its products may round their operands to bfloat16.
-   * Null or empty for float32. */
+  /* A name from fastnorm_supported_tile, which lets products round their operands to bfloat16. Null
+   * or empty for float32. */
   const char* tile;
   fastnorm_panels* panels; /* or null, to pack the weights in each call */
 } fastnorm_conv;
 
-/* y = elementwise(convolution + bias), and the moments of that. Each pointer may be null: the last
- * two together. */
+/* y = elementwise(convolution + bias), and y's mean and variance. Each pointer may be null, but
+ * `mean` and `variance` only together. */
 typedef struct {
   const fastnorm_tensor* bias;
   fastnorm_elementwise elementwise;
@@ -249,13 +249,13 @@ int fastnorm_dropout(const fastnorm_prologue* x, const fastnorm_noise* noise,
                      fastnorm_error* error);
 
 /* y = dropout(softmax(seen ? q k^T * scale + bias : fill)) v, for float32. The scores are [batch,
- * heads, queries, keys], and are never made whole. A key is seen if no mask rules it out, and if it
- * is `causal`, only up to the query's own index. */
+ * heads, queries, keys], and are never materialized. A key is seen if no mask rules it out, and if
+ * it is `causal`, only up to the query's own index. */
 typedef struct {
-  /* [batch, tokens, heads, width]. Equal runs of q's heads may share one of k's and v's. */
+  /* [batch, tokens, heads, width]. Consecutive heads of q may share one head of k and v. */
   const fastnorm_tensor *q, *k, *v;
-  /* Or k and v are null, and q is [batch, tokens, all three side by side]. So are their gradients.
-   * These are then the numbers of q's and of k's heads, and the widths of k and of v. */
+  /* For packed QKV, k and v are null, q is [batch, tokens, all three concatenated], and so is dq.
+   * `split` then holds q's heads, k's heads, k's width and v's width. */
   int32_t split[4];
   const fastnorm_tensor *bias, *masks[4]; /* each broadcasts to the scores, or is null */
   fastnorm_noise noise;                   /* with a null state for no dropout */
@@ -274,13 +274,13 @@ int fastnorm_attention_score_gradient(const fastnorm_attention* attention,
                                       const fastnorm_tensor* dy, const fastnorm_tensor* dscores,
                                       fastnorm_error* error);
 
-/* The sparse cross-entropy of the logits x * weights + bias, which are never made whole. All is
+/* The sparse cross-entropy of the logits x * weights + bias, which are never materialized. All is
  * float32. y is [the labels' shape, 2], and holds each loss and the first likeliest class. */
 typedef struct {
   const fastnorm_tensor *x, *weights, *bias; /* the bias may be null */
   const fastnorm_tensor* labels;             /* in x's shape without its last axis */
   bool transposed;                           /* whether the weights are [classes, width] */
-  bool skips_other_labels; /* whether a label that is no class has a loss of 0, or is an error */
+  bool skips_other_labels; /* whether an out-of-range label has a loss of 0, or is an error */
   float least, most;       /* a loss is clipped to these */
 } fastnorm_head;
 
@@ -289,13 +289,13 @@ typedef struct {
   const fastnorm_tensor *dx, *dweights, *dbias;
 } fastnorm_head_gradients;
 
-/* The gradients of the sum of the losses times these factors. */
+/* Gradients computed ahead in the forward pass: those of the sum of the losses times `factors`. */
 typedef struct {
   const fastnorm_tensor* factors;
   fastnorm_head_gradients gradients;
 } fastnorm_head_guess;
 
-/* It also writes a guess, for `factors` in the labels' shape. */
+/* Computes y, and fills `guess` for these `factors`, which have the labels' shape. */
 int fastnorm_head_forward(const fastnorm_head* head, const fastnorm_tensor* factors,
                           const fastnorm_tensor* y, const fastnorm_head_guess* guess,
                           fastnorm_error* error);
@@ -331,7 +331,7 @@ typedef struct {
   int32_t masked_output;
 } fastnorm_recurrent;
 
-/* The trace is [batch, steps, (gates + 2) * units]. It may be null if no gradient will be taken. */
+/* `trace` saves the gates: [batch, steps, (gates + 2) * units]. It may be null in inference. */
 int fastnorm_recurrent_forward(const fastnorm_recurrent* layer, const fastnorm_tensor* y,
                                const fastnorm_tensor* trace, fastnorm_error* error);
 /* For a GRU, `dc` is ignored. */
@@ -339,7 +339,7 @@ int fastnorm_recurrent_backward(const fastnorm_recurrent* layer, const fastnorm_
                                 const fastnorm_tensor* dy, const fastnorm_tensor* dx,
                                 const fastnorm_tensor* dh, const fastnorm_tensor* dc,
                                 fastnorm_error* error);
-/* From the `dx` of that. `dbias` may be null. */
+/* `dx` is the result of fastnorm_recurrent_backward. `dbias` may be null. */
 int fastnorm_recurrent_weight_gradient(const fastnorm_recurrent* layer,
                                        const fastnorm_tensor* trace, const fastnorm_tensor* dx,
                                        const fastnorm_tensor* dweights,
@@ -386,8 +386,8 @@ int fastnorm_average(fastnorm_tensors variables, fastnorm_tensors averages, floa
 
 int fastnorm_all_finite(fastnorm_tensors gradients, bool* finite, fastnorm_error* error);
 
-/* Any of the above by its name, for bindings that have no code for each. The launches.cc of each
- * folder tells what its kernels take. */
+/* Calls any kernel above by its name, so that a binding needs no code for each. Each folder's
+ * launches.cc lists what its kernels take. */
 
 /* An attribute's data is `count` of int64_t, `count` of double, or one C string. */
 enum { FASTNORM_INTEGERS, FASTNORM_FLOATS, FASTNORM_STRING };
@@ -402,7 +402,7 @@ typedef struct {
 
 typedef struct {
   const char* kernel;
-  fastnorm_tensors inputs, outputs;     /* one that is updated in place is only among the outputs */
+  fastnorm_tensors inputs, outputs;     /* a tensor updated in place is only among the outputs */
   const fastnorm_attribute* attributes; /* in any order; a kernel ignores those it doesn't know */
   int64_t attribute_count;
   uint32_t absent; /* bit i is set if the kernel's input i is left out of `inputs` */
@@ -413,13 +413,13 @@ int fastnorm_launch_kernel(const fastnorm_launch* launch, fastnorm_error* error)
 /* A launch that any number of callers can make at once, each with buffers of its own. */
 typedef struct {
   fastnorm_launch launch;
-  /* For each input and then each output: the buffer that its `data` is an offset in bytes into, or
-   * -1 if that is an address. */
+  /* For each input and then each output: the index of the caller's buffer in which it lies, with
+   * `data` as the offset in bytes; or -1 if `data` is an address. */
   const int32_t* buffers;
   fastnorm_panels* panels; /* for a convolution's weights, or null */
 } fastnorm_planned_launch;
 
-/* One after another, until one fails. */
+/* Runs the launches in order, and stops at the first that fails. */
 int fastnorm_launch_all(const fastnorm_planned_launch* launches, int64_t count,
                         void* const* buffers, fastnorm_error* error);
 

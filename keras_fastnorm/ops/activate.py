@@ -21,7 +21,7 @@ from keras_fastnorm.ops.tensors import is_number, sizes_of
 class Activate(Op):
     name = "activate"
 
-    # Only after one of our convolutions is our kernel used, so that its output can be recomputed.
+    # Our kernel pays only after one of our convolutions, where its output can be recomputed.
     after_convolution: bool = False
 
     def reference(self, x: Any) -> Sequence[Any]:
@@ -34,7 +34,7 @@ class Activate(Op):
         return inputs[:1]
 
     def backward(self, run: Run, saved: Any, up: Upstream) -> Sequence[Any]:
-        """y may stand in for x, where it gives the slope."""
+        """A caller may pass y in place of the saved x, if y alone gives the derivative."""
         x, output = saved[0], Output(sizes_of(saved[0]))
         return run(Launch(self, "activate_backward", (x, up.dy), (output,), None, ((1, 0),)))
 
@@ -45,12 +45,12 @@ class Activate(Op):
 
 
 def softmax_call(axis: Any = -1, mask: Any = None) -> dict[str, Any]:
-    """The attributes of its `Call`."""
+    """The fields of the `Call` op that stands for a softmax."""
     return {"function": "Softmax", "options": (("axis", axis), ("mask", mask))}
 
 
 def after(builder: Builder, function: Any, x: Value) -> Value:
-    """Applies the `activation` of a layer that has one."""
+    """Adds the node for a layer's `activation` after x. A linear one needs none."""
     found = activations.from_function(function)
     if found is None:
         known = softmax_call() if function is keras.activations.softmax else {}

@@ -1,4 +1,4 @@
-"""The activations that a kernel can run. csrc/norm/activations.h has the other half."""
+"""The activations that kernels can run. csrc/norm/activations.h has their C++."""
 
 import functools
 from collections.abc import Callable
@@ -22,11 +22,11 @@ _FORMULAS: dict[str, Callable[[Any, float], Any]] = {
 
 
 class Activation(NamedTuple):
-    """Calling it runs Keras' own formula."""
+    """An activation's name and settings. Calling it runs Keras' own formula."""
 
     name: str
     parameter: float = 0.0
-    # The slopes exactly at its lower and upper kink, on which the backends differ.
+    # The derivatives exactly at the lower and the upper kink, on which the backends differ.
     kink_slopes: tuple[float, float] = (0.0, 0.0)
 
     def __call__(self, z: Any) -> Any:
@@ -39,7 +39,7 @@ class Activation(NamedTuple):
 
     @property
     def output_gives_slope(self) -> bool:
-        """Whether the backward pass can do with its output in place of its input."""
+        """Whether the derivative follows from the output alone, so the input needn't be saved."""
         name, parameter, slopes = self
         if name == "leaky_relu" and parameter != 0:
             return parameter > 0
@@ -88,7 +88,7 @@ _BY_FUNCTION = (
 
 
 def from_function(function: Callable[[Any], Any] | None) -> Activation | None:
-    """None for a function that has no kernel."""
+    """The `Activation` for a Keras activation function, or None if it has no kernel."""
     if isinstance(function, functools.partial) and function.keywords.keys() == {"approximate"}:
         is_gelu = function.func in (activations.gelu, keras.ops.gelu) and not function.args
         return gelu(function.keywords["approximate"]) if is_gelu else None

@@ -36,7 +36,7 @@ class Broadcast(Op):
 
     name = "broadcast"
 
-    axes: int | None = None  # how many of the first ones, if not all
+    axes: int | None = None  # how many leading axes to broadcast; None for all
 
     def reference(self, *inputs: Any) -> Sequence[Any]:
         shapes = [sizes_of(x) for x in inputs]
@@ -49,7 +49,7 @@ class Broadcast(Op):
 
 
 def _larger(size: Any, other: Any) -> Any:
-    """Not the maximum: 1 gives way to 0."""
+    """The size that two sizes broadcast to. It is not their maximum: 1 and 0 give 0."""
     if isinstance(size, int):
         return other if size == 1 else size
     return ops.where(ops.equal(size, 1), other, size)

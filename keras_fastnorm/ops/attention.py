@@ -14,14 +14,14 @@ MOST_MASKS = 4
 
 
 def causal_mask(query: Any, value: Any) -> Any:
-    """As the attention layers' own, with no integer for each score."""
+    """The attention layers' causal mask, built without an integer tensor of the scores' size."""
     rows, columns = (ops.arange(sizes_of(x)[1]) for x in (query, value))
     return ops.greater_equal(rows[None, :, None], columns[None, None, :])
 
 
 @dataclass(frozen=True, kw_only=True)
 class AsMask(Op):
-    """True where a key is seen: from numbers, or from a mask of the keys that are not."""
+    """Makes a mask that is True for attended keys, from 0s and 1s or by inverting a mask."""
 
     name = "as_mask"
 
@@ -38,8 +38,8 @@ class AsMask(Op):
 class Attention(Op):
     """`dropout(softmax(where(seen, q @ k.T * scale + bias, fill))) @ v`, for each head.
 
-    Of q, k and v, which are [batch, tokens, heads, width]; then the bias, the state of dropout's
-    generator and four masks, each of which may be None. Runs of q's heads may share one of k's.
+    Inputs: q, k and v as [batch, tokens, heads, width]; then the bias, dropout's random state and
+    four masks, each of which may be None. Several of q's heads may share one of k's.
     """
 
     name = "attention"
@@ -49,8 +49,8 @@ class Attention(Op):
     causal: bool = False
     zeroes_unseen: bool = False  # whether a query that sees no key gives zeros
     noise: Noise | None = None
-    # If set, q holds all three side by side, and k and v are None. These are then the numbers of
-    # q's and of k's heads, and the widths of k and of v.
+    # If set, q is a packed QKV tensor, and k and v are None. It lists q's heads, k's heads, k's
+    # width and v's width.
     split: tuple[int, ...] = ()
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
@@ -86,7 +86,7 @@ class Attention(Op):
         shapes = [sizes_of(x) for x in saved[:3] if x is not None]
         inputs, dbias = (*saved, up.dy), None
         found = run(Launch(self, "attention_backward", inputs, tuple(map(Output, shapes))))
-        if up.needed[3]:  # only this holds all the scores, so a trace can leave it out
+        if up.needed[3]:  # needs all the scores, so it is a launch that a trace can prune
             whole = Output(
                 (*up.shape[:1], (self.split or up.shape[2:])[0], up.shape[1], shapes[-1][1])
             )
@@ -112,7 +112,7 @@ class Attention(Op):
 
 
 def _summed_like(gradient: Any, bias: Any) -> Any:
-    """Over the axes along which the bias was repeated. An unknown size may turn out to be 1."""
+    """Sums `gradient` over the bias's broadcast axes. An unknown size may turn out to be 1."""
     for axis, size in enumerate(sizes_of(bias)):
         if not isinstance(size, int):
             total = ops.sum(gradient, axis, keepdims=True)

@@ -8,13 +8,13 @@ from keras_fastnorm.ops.activations import LINEAR, Activation
 from keras_fastnorm.ops.tensors import sizes_of
 
 Attributes = tuple[tuple[str, Any], ...]
-# (function, its arguments, its result's gradient) gives the arguments' gradients.
+# A vector-Jacobian product: (function, arguments, dy) gives the arguments' gradients.
 Pullback = Callable[[Callable[..., Any], Sequence[Any], Any], Sequence[Any]]
 
 
 class Output(NamedTuple):
     shape: tuple[Any, ...]
-    dtype: str | None = None  # None for the first input's
+    dtype: str | None = None  # None for the first input's dtype
 
 
 class Prologue(NamedTuple):
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     inputs: tuple[Any, ...]  # None for one that is left out
     outputs: tuple[Output, ...]
     prologue: Prologue | None = None  # if set, the inputs start with its tensors
-    overwrites: tuple[tuple[int, int], ...] = ()  # an input, and the output that may take its place
+    overwrites: tuple[tuple[int, int], ...] = ()  # (input, output) pairs that may share a buffer
 
     @property
     def attributes(self) -> Attributes:
@@ -59,19 +59,19 @@ class Launch(NamedTuple):
 
     @property
     def given_overwrites(self) -> list[tuple[int, int]]:
-        """With each input numbered among those that are not left out."""
+        """`overwrites`, with each input's index counted among `tensors`."""
         given = [x is not None for x in self.inputs]
         return [(sum(given[:source]), target) for source, target in self.overwrites]
 
     def recomputing(self, prologue: Prologue | None, tensors: Sequence[Any]) -> "Launch":
-        """With its first input made by a prologue, if its kernel has one."""
+        """A copy whose first input is computed from `tensors`, if the kernel takes a prologue."""
         if prologue is None or self.prologue is None:
             return self
         inputs = *tensors, *self.inputs[PROLOGUE_INPUTS:]
         return Launch(self.op, self.name, inputs, self.outputs, prologue)
 
     def without_tensors(self) -> "Launch":
-        """It is hashable."""
+        """A hashable copy, with True in place of each tensor."""
         return self._replace(inputs=presence(self.inputs))
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Launch":
@@ -79,7 +79,7 @@ class Launch(NamedTuple):
 
 
 def with_prologue(op: "Op", name: str, inputs: Sequence[Any], *outputs: Output) -> Launch:
-    """For a kernel that has a prologue. This one does nothing."""
+    """A launch of a kernel that takes a prologue, with an empty one that passes x through."""
     slots = (inputs[0], *[None] * (PROLOGUE_INPUTS - 1), *inputs[1:])
     return Launch(op, name, slots, outputs, _NO_PROLOGUE)
 
@@ -92,14 +92,14 @@ def presence(items: Sequence[Any]) -> tuple[bool | None, ...]:
 
 
 def filled(places: Sequence[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
-    """The tensors in turn, with None where `places` has it."""
+    """Undoes `presence`: the tensors in order, with None wherever `places` has None."""
     rest = iter(tensors)
     return tuple([None if place is None else next(rest) for place in places])
 
 
 class Run(Protocol):
     def __call__(self, launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
-        """Where the framework chooses the order, it starts once `after` have been computed."""
+        """Runs a launch. In a traced graph, it waits until the tensors `after` are computed."""
 
 
 class Upstream(NamedTuple):
@@ -108,15 +108,15 @@ class Upstream(NamedTuple):
     dy: Any
     skip: Any  # the gradient from the later uses of x, or None
     shape: tuple[Any, ...]  # x's
-    needed: Sequence[bool]  # for each input, whether its gradient is
+    needed: Sequence[bool]  # for each input, whether its gradient is needed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
     """A computation and its attributes. Its first input is x, and its first output y.
 
-    Every op has `outputs` and `reference`. One that our kernels run also has `saved`, `backward`,
-    and a method with the formula of each launch that `backward` makes, named as that launch is.
+    Every op has `outputs` and `reference`. An op that our kernels run also has `saved`, `backward`,
+    and for each backward kernel a method of the same name, which computes it in plain ops.
     """
 
     name: ClassVar[str]
@@ -124,15 +124,15 @@ class Op:
     can_accumulate: ClassVar[bool] = False
     follows_dtype: ClassVar[bool] = True  # whether it runs in half precision when its inputs are
 
-    activation: Activation = LINEAR  # of its epilogue
-    # With a prologue, that one's tensors follow the op's own inputs.
+    activation: Activation = LINEAR  # applied as the kernel's epilogue
+    # If set, the prologue's tensors follow the op's own inputs.
     prologue: Prologue | None = None
-    # If set, x is also its last output. The later uses of x read that, so that the backward
-    # kernel can add their gradient to its own while that is in the cache.
+    # If set, the op passes x through as its last output, and later ops read x from there. The
+    # backward kernel then gets their gradient, and adds it to its own dx in the same pass.
     accumulates: bool = False
 
     def outputs(self, shape: tuple[Any, ...], *others: Any) -> tuple[Output, ...]:
-        """From x's sizes, which may be numbers, symbols or scalar tensors, and the other inputs."""
+        """The outputs' shapes and dtypes. x's sizes may be numbers, symbols or scalar tensors."""
         return (Output(shape),)
 
     def reference(self, *inputs: Any) -> Sequence[Any]:
@@ -140,15 +140,15 @@ class Op:
         raise NotImplementedError
 
     def attributes(self) -> Attributes:
-        """As the C interface takes them."""
+        """The fields that the kernel needs, as (name, value) pairs for the C interface."""
         return ()
 
     def saved(self, inputs: Sequence[Any], outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
-        """What `backward` needs. With `has_prologue`, the first is x or None."""
+        """The tensors to keep for `backward`. With `has_prologue`, the first is x or None."""
         raise NotImplementedError
 
     def backward(self, run: Run, saved: Any, up: Upstream) -> Sequence[Any]:
-        """The inputs' gradients. It may leave out the last."""
+        """The inputs' gradients, in order. Missing ones at the end count as None."""
         raise NotImplementedError
 
     @property

@@ -22,8 +22,8 @@ from keras_fastnorm.ops.tensors import dtype_of, is_number, read, sizes_of
 class BatchNorm(Op):
     """`activation((x - mean) / sqrt(variance + epsilon) * gamma + beta + residual)`.
 
-    Of x; the mean, variance, gamma and beta in float32; and a residual or None. In training the
-    mean and the variance are x's own. They may then be None, and are its second and third outputs.
+    Inputs: x; the mean, variance, gamma and beta in float32; and a residual or None. In training,
+    the statistics are x's own. If they are passed as None, they are computed as two more outputs.
     """
 
     name = "batch_norm"
@@ -32,11 +32,11 @@ class BatchNorm(Op):
     epsilon: float
     training: bool
     synchronized: bool = False
-    recomputed: bool = False  # whether the next ops keep its inputs in place of its output
+    recomputed: bool = False  # whether later ops save its inputs and recompute its output
 
     @property
     def saves_output(self) -> bool:
-        """In place of a residual: ReLU's output gives its slope, and the next op keeps that."""
+        """Whether to save y in place of the residual: y gives ReLU's slope, and is kept anyway."""
         return self.activation.name == "relu" and not self.recomputed
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
@@ -58,7 +58,7 @@ class BatchNorm(Op):
             # Keras' own form, which converters know how to fold into the convolution before it.
             axis = -1 if axis == rank - 1 else axis
             return [ops.batch_normalization(x, mean, variance, axis, beta, gamma, self.epsilon)]
-        batch = moments.moments(x, rank, axis, None, merge)  # even if given, for their derivatives
+        batch = moments.moments(x, rank, axis, None, merge)  # anew, so that they get gradients
         z = moments.normalize(batch, gamma, beta, self.epsilon, rank, axis)
         return [z, batch.mean, batch.variance_or_nan] if mean is None else [z]
 
@@ -88,7 +88,7 @@ class BatchNorm(Op):
         x, _, variance, gamma, _, kept = saved
         whole, weight = Output(sizes_of(x)), Output(tuple(gamma.shape), "float32")
         outputs = (whole, weight, weight) if kept is None else (whole, weight, weight, whole)
-        # With no activation, dy may be a residual's gradient too.
+        # Without an activation, dy may be the residual's gradient too, so it must stay intact.
         overwrites = () if self.activation == LINEAR else ((5, 0 if kept is None else 3),)
         inputs = *saved[:5], up.dy, kept
         dx, dgamma, dbeta, *dresidual = run(

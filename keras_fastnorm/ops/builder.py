@@ -12,7 +12,7 @@ Reader = Callable[..., Value | str]
 
 
 class Builder:
-    """Numbers the call's operands first, and then its other values as they come.
+    """Collects the nodes of one call. Value ids start with the call's operands.
 
     Attributes:
         training: What the layer's `call` would get.

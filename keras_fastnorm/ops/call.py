@@ -16,7 +16,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Call(Op):
-    """Of a Python callable and the tensors that it is given.
+    """Inputs: a Python callable, and the tensors to call it with.
 
     For `x * 2`, `function` is "Multiply" and `arguments` are `(Operand(0), 2)`. Passes match these.
     """
@@ -30,7 +30,7 @@ class Call(Op):
     moves_data: bool = False  # whether it does no arithmetic, and so suits any precision
     has_weights: bool = False
     reason: str = ""  # why work that we have kernels for runs Keras' own code
-    unfused: str = ""  # why an add or an activation can't be an epilogue; reads on from its name
+    unfused: str = ""  # why an add or an activation isn't fused; follows the layer's name
 
     @property
     def follows_dtype(self) -> bool:  # type: ignore[override]
@@ -49,7 +49,7 @@ def is_call(node: Node | None, *functions: str) -> bool:
 
 
 def arguments_of(node: Node) -> list[Any]:
-    """Constants, and a `Value` for each tensor."""
+    """A `Call` node's positional arguments, with a `Value` for each tensor."""
     return [_resolved(node, x) for x in node.op.arguments]
 
 

@@ -9,10 +9,10 @@ from keras_fastnorm.ops.base import Op, Output
 
 @dataclass(frozen=True, kw_only=True)
 class CancelledBiases(Op):
-    """Of the norms' betas, and then the biases. It gives the betas.
+    """Inputs: the norms' betas, and then the biases. Returns the betas unchanged.
 
-    The batch's mean takes a bias out again, so it needn't be added. This gives it its gradient,
-    which is zero.
+    Subtracting the batch's mean cancels a bias, so the convolution needn't add it. This op keeps
+    each bias in the graph, so that its gradient is zero and not None.
     """
 
     name = "cancelled_biases"

@@ -13,7 +13,7 @@ WithGradient = Callable[[Callable[[Any], Any], Callable[[Any, Any], Any], Any, A
 
 @dataclass(frozen=True, kw_only=True)
 class Cast(Op):
-    """Of x, and the loss scale or None.
+    """Inputs: x, and the loss scale or None.
 
     Small gradients vanish in float16. So they are multiplied by the scale on their way into a
     float16 part of the graph, and divided by it on their way out. No one else sees the scale.
@@ -31,7 +31,7 @@ class Cast(Op):
         return [read(x, self.dtype)]
 
     def scaled(self, with_gradient: WithGradient, x: Any, scale: Any) -> Any:
-        """Its gradient is another such cast, so that second derivatives are scaled once too."""
+        """Casts x, and scales its gradient by another such cast, so second derivatives work too."""
         back = Cast(dtype=dtype_of(x), enters=not self.enters)
 
         def cast(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Channels side by side. A convolution after it may read the parts instead."""
+"""Concatenation along the channels. A convolution after it may read the parts instead."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class SplitKernel(Op):
 
     name = "split_kernel"
 
-    ends: tuple[int, ...]  # of the parts but the last, in channels
+    ends: tuple[int, ...]  # the channel at which each part but the last ends
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
         bounds = zip((0, *self.ends), (*self.ends, shape[-2]), strict=True)

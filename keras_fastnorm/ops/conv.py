@@ -41,7 +41,7 @@ SEPARABLE = tuple(windows.of_each_rank("SeparableConv{}D", "12"))
 class Conv(Op):
     """`activation(batch_norm(convolution(x, kernel) + bias) + residual)`.
 
-    Of x, the kernel and the bias; then a frozen norm's mean, variance, gamma and beta; and the
+    Inputs: x, the kernel and the bias; a frozen norm's mean, variance, gamma and beta; and the
     residual. All after the kernel may be None.
     """
 
@@ -51,9 +51,9 @@ class Conv(Op):
     layout: str  # of the kernel: plain, depthwise, transposed or matrix, as in csrc/fastnorm.h
     axes: tuple[Axis, ...] = ()
     same: bool = False
-    growth: tuple[int, ...] = ()  # transposed, an axis has (inputs - 1) * stride + this outputs
+    growth: tuple[int, ...] = ()  # if transposed: outputs = (inputs - 1) * stride + growth
     epsilon: float = 0.0
-    tile: str = ""  # with which our kernels may round the products' operands to bfloat16
+    tile: str = ""  # the bfloat16 microkernel that products may use; empty for float32
     gives_moments: bool = False  # whether y's mean and variance are its next outputs
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
@@ -69,11 +69,11 @@ class Conv(Op):
         return (Output(y), *[Output(y[-1:])] * 2) if self.gives_moments else (Output(y),)
 
     def is_bare(self, inputs: Sequence[Any]) -> bool:
-        """Whether it has no norm, no residual and no other output, which only our kernels take."""
+        """Whether it has no norm, residual or extra output. Only our kernels take those."""
         return not (self.gives_moments or self.accumulates or any(inputs[3:8]))
 
     def windows(self, x: Any, kernel: Any) -> tuple[Window, Window] | None:
-        """Of a plain 2D one on a known size, with no dilation, groups or depth multiplier."""
+        """The windows of a 2D one of known size with no dilation, groups or multiplier, or None."""
         if len(self.axes) != 2 or self.layout == "transposed":
             return None
         (rows, columns), (_, height, width, channels) = self.axes, x.shape
@@ -109,7 +109,7 @@ class Conv(Op):
         x, kernel, bias, *epilogue, y = saved
         dy, others, has_norm = up.dy, [], epilogue[0] is not None
         if has_norm or (y is not None and not self.activation.output_gives_slope):
-            # No gradient was expected, so the product itself was not kept.
+            # No gradient was expected, so the convolution's raw output wasn't saved: recompute it.
             bare, addend = replace(self, activation=LINEAR), None if has_norm else epilogue[-1]
             y = run(bare.forward(x, kernel, bias, *NO_EPILOGUE[:4], addend), [dy])[0]
         if has_norm:
@@ -123,7 +123,7 @@ class Conv(Op):
             found = run(with_prologue(self, "conv_weight_gradient", (x, dy), *outputs))
         if up.needed[0]:
             launch = Launch(self, "conv_input_gradient", (dy, kernel, up.skip), (Output(up.shape),))
-            # If it did not wait, it would run ahead and leave many a dy waiting.
+            # Run after the weight gradient, or dx would race ahead and keep many dy tensors alive.
             (dx,) = run(launch, found[:1])
         return dx, *[*found, None, None][:2], *(others or [*NO_EPILOGUE[:4], dy])
 
@@ -213,7 +213,7 @@ def _read_transposed(builder: Builder, layer: Any, x: Value) -> Value | str:
     if extra is not None:
         pairs = zip(axes, extra, strict=True)
         growth = tuple([(axis.span % 2 if same else axis.span) + n for axis, n in pairs])
-    # Otherwise it is no convolution's transpose, and the backends differ.
+    # With other output sizes it is not the transpose of a convolution, and the backends differ.
     if any([axis.outputs(n, same) != 1 for axis, n in zip(axes, growth, strict=True)]):
         return UNUSUAL
     if keras_api.SHIFTS_TRANSPOSED and same:
@@ -225,7 +225,7 @@ def _read_transposed(builder: Builder, layer: Any, x: Value) -> Value | str:
 
 
 def is_depthwise(node: Node) -> bool:
-    """Whether our kernels run it with no matrix product."""
+    """Whether the node takes the depthwise kernel, which uses no matrix product."""
     op, (x, kernel, *_) = node.op, node.inputs
     by_groups = op.layout == "plain" and kernel.shape[-2] == 1 < x.shape[-1]
     return bool(len(op.axes) < 3 and (op.layout == "depthwise" or by_groups))
@@ -246,7 +246,7 @@ def _read_dense(builder: Builder, layer: Any, x: Value) -> Value | str:
     y = dense(builder, x, reshaped(builder, builder.weight(kernel), 0, inputs, filters), bias)
     if lora := keras_api.lora_of(layer):
         (y,) = builder.add(Add(strict=True), _low_rank(builder, x, *lora), y)
-    if activations.from_function(layer.activation) is None:  # it may go along an axis
+    if activations.from_function(layer.activation) is None:  # a softmax needs the true axes
         y = reshaped(builder, y, rank - count, *sizes[count:])
     y = activate.after(builder, layer.activation, y)
     return reshaped(builder, y, rank - count, *sizes[count:])
@@ -257,7 +257,7 @@ def dense(builder: Builder, x: Value, kernel: Value, bias: Value | None = None) 
 
 
 def _low_rank(builder: Builder, x: Value, a: Any, b: Any, factor: float) -> Value:
-    """LoRA as `(x @ a) @ b`. Keras adds `a @ b` to the kernel, whose gradient it must then take."""
+    """LoRA as `(x @ a) @ b`. Keras' `x @ (kernel + a @ b)` needs a full kernel gradient."""
     kept, (rank, width) = len(x.shape) - 1, tuple(b.shape)
     count = math.prod(list(a.shape)) // x.shape[-1] // rank  # of heads, which each have an `a`
     y = dense(builder, x, reshaped(builder, builder.weight(a), 0, x.shape[-1], count * rank))
@@ -269,7 +269,7 @@ def _low_rank(builder: Builder, x: Value, a: Any, b: Any, factor: float) -> Valu
 
 
 def _contracted(equation: str, rank: int) -> int:
-    """How many axes, if it is a matrix product of x's last ones and the kernel's first. Else 0."""
+    """How many axes an einsum contracts, if they are x's last and the kernel's first. Else 0."""
     x, kernel, y = equation.replace("->", ",").split(",")
     count = len([letter for letter in kernel if letter in x])
     letters = list(x.removeprefix("...") + kernel[count:])

@@ -1,4 +1,4 @@
-"""A copy, which keeps what a backward pass has saved from a user's changes in place."""
+"""A copy, so that a user's in-place changes can't corrupt a tensor saved for the backward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Draw(Op):
-    """Of a `Dropout` layer's own call. It moves the layer's random state on as that call would."""
+    """Input: a `Dropout` layer's call. Returns its mask's state, and advances the layer's seed."""
 
     name = "draw"
 
@@ -51,7 +51,7 @@ class Draw(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(Op):
-    """`dropout(x) + residual`. Of x, the generator's state, and the residual or None."""
+    """`dropout(x) + residual`. Inputs: x, the generator's state, and the residual or None."""
 
     name = "dropout"
     has_prologue = True

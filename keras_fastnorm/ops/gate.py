@@ -1,4 +1,4 @@
-"""A tensor times a gate: of each image's channels as in squeeze-and-excite, or as in SwiGLU."""
+"""A tensor times a gate: per image and channel (squeeze-and-excite), or per element (SwiGLU)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from keras_fastnorm.ops.tensors import sizes_of
 
 @dataclass(frozen=True, kw_only=True)
 class Gate(Op):
-    """Of x and the factors, which are [images, channels] or have x's shape."""
+    """Inputs: x and the gate, which is [images, channels] or has x's shape."""
 
     name = "gate"
     has_prologue = True
@@ -42,7 +42,7 @@ def _read(builder: Builder, layer: Any, *operands: Value) -> Value | str:
         if len(x.shape) < 3 or not isinstance(x.shape[-1], int):
             continue
         images, ones, channels = x.shape[0], (1,) * (len(x.shape) - 2), x.shape[-1]
-        # The layer adds the missing axes after the first, and the op before it.
+        # `Multiply` inserts missing axes after the batch axis; `ops.multiply` puts them in front.
         flat = isinstance(layer, layers.Multiply) and gate.shape == (images, channels)
         if flat or gate.shape == (images, *ones, channels):
             return builder.add(Gate(), x, reshaped(builder, gate, 1, channels))[0]

@@ -14,7 +14,7 @@ from keras_fastnorm.ops.tensors import read
 
 @dataclass(frozen=True, kw_only=True)
 class GeneralBatchNorm(Op):
-    """Of x, the layer, and a mask or None. It updates the layer's state itself."""
+    """Inputs: x, the layer, and a mask or None. It updates the layer's state itself."""
 
     name = "general_batch_norm"
     follows_dtype = False

@@ -13,20 +13,20 @@ from keras_fastnorm.ops.tensors import sizes_of
 
 @dataclass(frozen=True, kw_only=True)
 class Head(Op):
-    """Of x, the kernel, the bias or None, the labels, and a factor for each loss.
+    """Inputs: x, the kernel, the bias or None, the labels, and each loss's expected dy (factor).
 
-    Its first output has a pair for each label: the loss, and the likeliest class. While the logits
-    are at hand, it also works out the gradients of the sum of the losses times their factors. Those
-    factors and gradients are its other outputs. The backward pass only scales them if the real
-    factors are a multiple of these, and else computes the logits again.
+    The first output holds each label's loss and likeliest class. To compute the logits only once,
+    the forward pass also guesses the gradients, from those expected factors. The factors and the
+    guesses are the other outputs. If the real dy is a multiple of the factors, the backward pass
+    only scales the guesses; otherwise it computes the logits again.
     """
 
     name = "head"
 
     transposed: bool  # whether the kernel is [classes, width]
     bounds: tuple[float, float] = (-math.inf, math.inf)  # that a loss is clipped to
-    skips_other_labels: bool = False  # whether one that is no class has no loss, or is an error
-    guesses: tuple[bool, ...] = (False,) * 3  # which of the three gradients it works out
+    skips_other_labels: bool = False  # whether an out-of-range label is skipped, or is an error
+    guesses: tuple[bool, ...] = (False,) * 3  # whether to guess dx, dkernel and dbias
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
         shapes: Any = shape, *[x if x is None else tuple(x.shape) for x in others[:2]]
@@ -34,7 +34,7 @@ class Head(Op):
         return Output((*shape[:-1], 2)), Output(shape[:-1]), *guessed
 
     def reference(self, x: Any, kernel: Any, bias: Any, labels: Any, _: Any) -> Sequence[Any]:
-        """Its guess is that for factors of zero."""
+        """In plain ops, the factors and the guessed gradients are all zeros."""
         logits = plus(ops.matmul(x, ops.transpose(kernel) if self.transposed else kernel), bias)
         losses = ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)
         likeliest = ops.cast(ops.argmax(logits, -1), "float32")

@@ -1,4 +1,4 @@
-"""What a kernel says of itself, and the one place that chooses among kernels."""
+"""The `Kernel` record, and `select`, the one place that chooses among kernels."""
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -28,35 +28,35 @@ class Route(NamedTuple):
 class Context(NamedTuple):
     """What the framework is doing around a call. It is part of a program's cache key."""
 
-    compiled: str = ""  # why a compiler or a converter will see what is emitted
-    observed: str = ""  # why a file, a tracer or a user's override will, which know only plain ops
+    compiled: str = ""  # set, as a reason, if a compiler or a converter will see the ops
+    observed: str = ""  # likewise for an export, a tracer or a gradient override
     on_cpu: bool = True
     differentiated: bool = True
     prunes: bool = False  # whether ops whose results go unused are left out
     recomputes: bool = False  # whether a tensor that no backward pass saves is really freed
-    frozen: bool = False  # whether the weights never change, and each framework op costs a call
+    frozen: bool = False  # whether it is for a `Predictor`: fixed weights, costly framework calls
     device: str = "cpu"
     unusual: str = ""  # why our own kernels can't take these tensors
-    state: Hashable = None  # all else that the backend's kernels look at
-    generator: Any = None  # of dropout's masks, if we can follow it
+    state: Hashable = None  # anything else that the choice of a kernel depends on
+    generator: Any = None  # the framework's generator of dropout masks, if we can reproduce it
 
 
 @dataclass(frozen=True)
 class Kernel:
     """One way to run an op, with its gradient.
 
-    For a graph, `forward` takes an op and its inputs, and the two questions are asked of a node.
+    For a graph, `forward` takes an op and its inputs, and `applies` and `unsupported` take a node.
     For an optimizer, all three take a `Step`.
     """
 
     route: str
     forward: Callable[..., Any]
-    # Work that it isn't meant for passes it by in silence. All else gives a reason.
+    # If `applies` is false, the kernel is skipped silently. The next two give a reason, or "".
     applies: Callable[[Any, Context], bool] = lambda work, context: True
     unsupported: Callable[[Any, Context], str] = lambda work, context: ""
     unavailable: Callable[[], str] = lambda: ""
     plain: bool = False  # whether it emits only ops that compilers and converters know
-    compiles: bool = False  # whether a compiler can take it all the same
+    compiles: bool = False  # whether a compiler can take it even though it is not `plain`
     cpu_only: bool = False
     note: str = ""  # for `report`, whenever it is chosen
 
@@ -74,13 +74,13 @@ def forced() -> str:
 
 
 def joined(*tables: Mapping[Any, Sequence[Kernel]]) -> dict[type, tuple[Kernel, ...]]:
-    """For each op, the kernels of one table after those of the other."""
+    """Merges tables of kernels. For each op, those of earlier tables come first."""
     ops = dict.fromkeys(op for table in tables for op in table)
     return {op: tuple(kernel for table in tables for kernel in table.get(op, ())) for op in ops}
 
 
 def check_forced(table: Sequence[Kernel], backend: str) -> None:
-    """Refuses to pretend that our own kernels run where there are none."""
+    """Raises if the forced route is native or Triton, and this backend doesn't have it."""
     wanted = forced()
     if wanted in _BACKENDS and all(kernel.route != wanted for kernel in table):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""An op's launches with its prologue in place, and any launch in plain ops."""
+"""Runs an op's forward and backward launches with its prologue, or any launch in plain ops."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,14 +18,14 @@ from keras_fastnorm.ops.gate import Gate
 
 
 def split(op: Op, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Into the op's own and its prologue's."""
+    """Splits a node's inputs into the op's own and its prologue's."""
     if op.prologue is None:
         return inputs, ()
     return inputs[:-PROLOGUE_INPUTS], inputs[-PROLOGUE_INPUTS:]
 
 
 def forward(op: Op, inputs: Sequence[Any], prunes: bool) -> Launch:
-    """Where the framework `prunes` what goes unused, a recomputed x is never made at all."""
+    """The forward launch. If the framework `prunes` unused ops, the prologue computes x."""
     own, tensors = split(op, inputs)
     # With a residual, x is also the next sum's residual, so it is made anyway.
     if not prunes or op.prologue is None or tensors[5] is not None:
@@ -34,7 +34,7 @@ def forward(op: Op, inputs: Sequence[Any], prunes: bool) -> Launch:
 
 
 def saved(op: Op, inputs: Sequence[Any], outputs: Any, needed: Sequence[bool]) -> Sequence[Any]:
-    """As the op's own, with the prologue's tensors in place of x."""
+    """The tensors to save: the op's own, with the prologue's inputs in place of x."""
     own, tensors = split(op, inputs)
     kept = op.saved(own, outputs, needed)
     if op.prologue is None:
@@ -43,7 +43,7 @@ def saved(op: Op, inputs: Sequence[Any], outputs: Any, needed: Sequence[bool]) -
 
 
 def backward(op: Op, run: Run, kept: Sequence[Any], up: Upstream) -> list[Any]:
-    """From what `saved` gave. Has an entry for each of the op's own inputs."""
+    """A gradient or None for each of the op's own inputs. `kept` is what `saved` returned."""
     if op.prologue is None:
         found = op.backward(run, kept, up)
     else:
@@ -77,7 +77,7 @@ def recomputed(prologue: Prologue, tensors: Sequence[Any]) -> Any:
 
 
 def run_plainly(pullback: Pullback, launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
-    """With the first argument bound, it is a `Run` that can be differentiated to any order."""
+    """Runs a launch in plain ops, which can be differentiated to any order."""
     op, inputs = launch.op, launch.inputs
     if launch.prologue is not None:
         inputs = recomputed(launch.prologue, inputs[:PROLOGUE_INPUTS]), *inputs[PROLOGUE_INPUTS:]

@@ -1,4 +1,4 @@
-"""A batch's statistics, and the norm by them, in plain ops."""
+"""A batch's mean and variance, and normalization by them, in plain ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_fastnorm.ops.tensors import dtype_of
 
-# From one replica's mean, variance and count to those of all, in float64.
+# Turns one replica's mean, variance and count into those of all replicas, in float64.
 Merge = Callable[[Any, Any, Any], Sequence[Any]]
 
 
@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
     @property
     def variance_or_nan(self) -> Any:
-        """NaN for an empty batch, so that the moving statistics ignore it."""
+        """The variance, or NaN for an empty batch, so that the moving statistics ignore it."""
         if isinstance(self.count, int):
             return self.variance if self.count else self.variance * math.nan
         return self.variance * (self.count / self.count)
@@ -44,9 +44,9 @@ def along(vector: Any, rank: int, axis: int) -> Any:
 
 
 def moments(x: Any, rank: int, axis: int, mask: Any = None, merge: Merge | None = None) -> Moments:
-    """A rough mean, then sums about it, which keeps them from cancelling.
+    """The mean and variance, from sums about a rough mean, which avoids cancellation.
 
-    Differentiated as it stands, this takes two sums backward, to any order and in any mode.
+    Autodiff handles it to any order and in any mode, and its backward pass takes only two sums.
     """
     axes = other_axes(rank, axis)
     shape, count = ops.shape(x), count_of(x, axes)
@@ -63,7 +63,7 @@ def moments(x: Any, rank: int, axis: int, mask: Any = None, merge: Merge | None 
         variance = total(ops.square(ops.where(mask, centered, 0))) / divisor
         return Moments(mean, variance, centered, 0.0, count)
 
-    # Of the whole batch: about a sample's mean, TensorFlow's sums lose more to an outlier.
+    # Shift by the whole batch's mean: with a subset's, TensorFlow's sums lose more to an outlier.
     shift = total(ops.stop_gradient(x)) / _at_least_one(count)
     shifted = x - along(shift, rank, axis)
     drift = total(shifted) / _at_least_one(count)

@@ -17,12 +17,12 @@ class Update(NamedTuple):
     layer: Any
     mean: Any
     variance: Any  # NaN for an empty batch
-    bias: Any  # what the mean lacks, or None
+    bias: Any  # a cancelled bias that must be added to the mean, or None
 
 
 @dataclass(frozen=True, kw_only=True)
 class MovingAverage(Op):
-    """Of the fields of one `Update` after another. It gives nothing."""
+    """Inputs: the four fields of each `Update` in turn. It has no outputs."""
 
     name = "moving_average"
     follows_dtype = False
@@ -41,7 +41,7 @@ def updates(inputs: Sequence[Any]) -> list[Update]:
 
 
 def move(update: Update) -> None:
-    """Moves each channel whose statistics are finite."""
+    """Updates the moving statistics, in each channel whose batch statistics are finite."""
     layer, mean, variance, bias = update
     bits = finite_bits(variance)
     for variable, batch in (
@@ -55,7 +55,7 @@ def move(update: Update) -> None:
 def finite_bits(variance: Any) -> Any:
     """All ones for each channel whose statistics are finite, and zero for the others.
 
-    A mean that isn't finite always spoils its variance.
+    The variance alone tells, since a mean that isn't finite makes the variance so too.
     """
     # Negated as a float: TensorFlow does a GPU's int32 arithmetic on the host.
     dtype = dtype_of(variance)
@@ -63,7 +63,7 @@ def finite_bits(variance: Any) -> Any:
 
 
 def assign_where(bits: Any, variable: keras.Variable, new: Any, old: Any) -> None:
-    """Assigns `new` where `bits` are set and `old` elsewhere. Arithmetic can't: NaN * 0 is NaN."""
+    """Assigns `new` where `bits` are set, else `old`. It selects by bits, since NaN * 0 is NaN."""
     dtype = dtype_of(new)
     new, old = (ops.view(ops.stop_gradient(value), _SAME_WIDTH[dtype]) for value in (new, old))
     chosen = ops.bitwise_xor(old, ops.bitwise_and(ops.bitwise_xor(old, new), bits))

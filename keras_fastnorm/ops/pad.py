@@ -1,4 +1,4 @@
-"""Zeros around an image. A convolution or a pool after it reads them without their being made."""
+"""Zero padding. It is fused into a convolution or a pool after it, and then never materialized."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

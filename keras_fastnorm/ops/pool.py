@@ -19,7 +19,7 @@ from keras_fastnorm.ops.windows import Axis
 
 @dataclass(frozen=True, kw_only=True)
 class Pool(Op):
-    """A maximum also gives the tap that each output came from, which is all its gradient needs."""
+    """A max pool also outputs each maximum's index in its window, which is all backward needs."""
 
     name = "pool"
     has_prologue = can_accumulate = True
@@ -37,7 +37,7 @@ class Pool(Op):
         if not self.is_max:
             return [self._pooled(x, None)]
         taps = ops.stop_gradient(self._taps(x, -math.inf))
-        # Not `argmax`, which on a CPU moves zeros, and may miss a NaN.
+        # Not `argmax` of the values: on a CPU it perturbs zeros, and may miss a NaN.
         best = ops.logical_or(ops.isnan(taps), ops.equal(taps, ops.max(taps, 0)))
         choices = ops.cast(ops.argmax(ops.cast(best, "int32"), 0), "uint8")
         return self._pooled(x, choices), choices
@@ -57,7 +57,7 @@ class Pool(Op):
         return [plus(dx, skip)]
 
     def _taps(self, x: Any, beyond: float, zero: float = 0.0) -> Any:
-        """What each output reads, along a new first axis."""
+        """Each output's window, along a new first axis. `beyond` fills the "same" padding."""
         sizes = sizes_of(x)[1:-1]
         outputs = self.outputs(sizes_of(x))[0].shape[1:-1]
         zeros = [(axis.before, axis.after) for axis in self.axes]
@@ -71,7 +71,7 @@ class Pool(Op):
         return ops.stack([x[(slice(None), *index)] for index in itertools.product(*slices)])
 
     def _pooled(self, x: Any, choices: Any) -> Any:
-        """It is linear in x."""
+        """The window's element at each of `choices`, or with None its average. Linear in x."""
         taps = self._taps(x, 0.0)
         if choices is None:
             return ops.sum(taps, 0) / ops.sum(

@@ -26,7 +26,7 @@ def table(
     add: Callable[[Any, Any], Any] = keras.ops.add,
     note: str = "",
 ) -> dict[type, tuple[Kernel, ...]]:
-    """`find_merge` is asked only for a synchronized norm. `add` is to refuse unequal shapes."""
+    """The kernels. Only a synchronized norm calls `find_merge`. `add` should not broadcast."""
 
     def norm(op: BatchNorm, x: Any, *others: Any) -> Sequence[Any]:
         merge, residual = find_merge() if op.synchronized else None, others[4]

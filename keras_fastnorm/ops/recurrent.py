@@ -1,4 +1,4 @@
-"""An LSTM or a GRU over whole sequences, after the product of all steps' inputs."""
+"""An LSTM or a GRU over whole sequences. The input projection is a dense node before it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ _MASKED_OUTPUTS = ("zeros", "repeats", "state")  # as csrc/fastnorm.h numbers th
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent(Op):
-    """Of that product, the recurrent kernel and bias, h, c, the mask and dropout's factors.
+    """Inputs: the projected x, the recurrent kernel and bias, h, c, the mask, dropout's factors.
 
     csrc/fastnorm.h gives their shapes and the formulas, and says which may be None. A GRU has no c.
     Only y has a gradient, so the last states are further rows of it.
@@ -36,7 +36,7 @@ class Recurrent(Op):
     reset_after: bool = False
     backwards: bool = False
     sequences: bool = False  # whether y has every step's output
-    states: int = 0  # how many rows follow the outputs
+    states: int = 0  # how many final states follow the outputs, as rows of y
     masked_output: str = "zeros"
     keeps_trace: bool = False  # whether the gates are a second output, for the backward pass
 
@@ -49,7 +49,7 @@ class Recurrent(Op):
         return Output((batch, rows, units)), *trace
 
     def reference(self, x: Any, *others: Any) -> Sequence[Any]:
-        """Its trace is zeros, which the formulas of the gradients don't read."""
+        """The saved gates (the trace) are zeros here: the plain gradients don't read them."""
         weights, bias, h, c, mask, factors = others
         trace = [ops.zeros(y.shape, x.dtype) for y in self.outputs(sizes_of(x), weights)[1:]]
         is_seen = ops.ones_like(x[..., 0]) if mask is None else ops.cast(mask, x.dtype)

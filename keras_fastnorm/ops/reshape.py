@@ -17,7 +17,7 @@ class Reshape(Op):
     name = "reshape"
 
     kept: int  # how many of the first axes stay
-    sizes: tuple[int, ...]  # of the others
+    sizes: tuple[int, ...]  # of the remaining axes
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
         return (Output((*shape[: self.kept], *self.sizes)),)
@@ -32,7 +32,7 @@ class Rearrange(Op):
 
     name = "rearrange"
 
-    axes: tuple[int | None, ...]  # x's, or None for a new one
+    axes: tuple[int | None, ...]  # for each output axis, its axis in x, or None for a new one
 
     def outputs(self, shape: Any, *others: Any) -> tuple[Output, ...]:
         return (Output(tuple([1 if axis is None else shape[axis] for axis in self.axes])),)

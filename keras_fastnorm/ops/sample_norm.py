@@ -19,14 +19,14 @@ from keras_fastnorm.ops.windows import UNUSUAL
 class SampleNorm(Op):
     """`activation(normalize(x + addend) * gamma + beta + residual)`.
 
-    Of x, gamma, beta, the residual and the addend. It gives y and the statistics, and then the sum
-    if it has an addend, which takes x's place in `accumulates`.
+    Inputs: x, gamma, beta, the residual and the addend. Outputs: y, the statistics, and with an
+    addend `x + addend`. That sum is then the tensor that `accumulates` passes on, in place of x.
     """
 
     name = "sample_norm"
     can_accumulate = True
 
-    groups: int  # of the channels. With 0, each run of gamma's shape is normalized.
+    groups: int  # of channels; 0 for a layer or RMS norm, over gamma's axes
     centered: bool
     epsilon: float
     adds_first: bool = False

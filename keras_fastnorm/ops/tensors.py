@@ -24,28 +24,28 @@ _DTYPES: dict[Any, str] = {}
 
 
 def note_dtypes(dtypes: dict[Any, str]) -> None:
-    """Spares `dtype_of` the dozen calls that Keras takes to name one."""
+    """Registers dtypes' names for `dtype_of`, since Keras takes a dozen calls to find one."""
     _DTYPES.update(dtypes)
 
 
 def sizes_of(tensor: Any) -> Shape:
-    """Numbers, and scalar tensors for the sizes that are unknown while tracing."""
+    """The shape as ints, with a scalar tensor for each size that is unknown while tracing."""
     sizes = tuple(tensor.shape)
     return tuple(keras.ops.shape(tensor)) if [n for n in sizes if n is None] else sizes
 
 
 def known(shape: Shape) -> Shape:
-    """As Keras writes it, with None for a symbol."""
+    """The shape as Keras writes it, with None for each symbol."""
     return tuple([n if isinstance(n, int) else None for n in shape])
 
 
 def usual(shape: Shape) -> Shape:
-    """For choosing a kernel, with Keras' default batch size for each size that is unknown."""
+    """A typical shape for choosing a kernel: each unknown size is Keras' default batch size."""
     return tuple([n if isinstance(n, int) else 32 for n in shape])
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
-    """None if they don't."""
+    """The shape that these broadcast to, or None if they don't broadcast."""
     rank, result = max([len(shape) for shape in shapes]), []
     for sizes in zip(*[(1,) * (rank - len(shape)) + shape for shape in shapes], strict=True):
         larger = [n for n in sizes if n != 1]

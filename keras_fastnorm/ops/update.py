@@ -1,4 +1,4 @@
-"""What an optimizer's kernels are given. Their reference is the optimizer's own code."""
+"""What an optimizer's kernels are given, and their reference: the optimizer's own update."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from keras_fastnorm.patching import undo_log
 
 class LossScale(NamedTuple):
     value: Any
-    unscale: Callable[[Any], Any]  # as Keras would have done it
+    unscale: Callable[[Any], Any]  # unscales one gradient as Keras would
 
 
 class Step(NamedTuple):
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 class UpdateKernel(Kernel):
     """`forward` all-reduces and updates, and returns a note on what it left to Keras."""
 
-    # The same with all of Keras' passes around it. Gives None, having done nothing, if it can't.
+    # Also unscales, clips, decays and averages. Gives None, having done nothing, if it can't.
     whole_step: Callable[[Step], str | None] | None = None
 
 
@@ -39,7 +39,7 @@ def reference(step: Step) -> str:
 
 
 def clipping_of(optimizer: keras.Optimizer) -> tuple[str, float]:
-    """The kernels' name for it, and its limit."""
+    """The optimizer's kind of gradient clipping, as the kernels name it, and its limit."""
     options = (
         ("norm", optimizer.clipnorm),
         ("global_norm", optimizer.global_clipnorm),

@@ -1,4 +1,4 @@
-"""The update rules that have a kernel. Those are in csrc/update/ and backends/torch/triton/."""
+"""The update rules that have kernels, in csrc/update/ and backends/torch/triton/."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ class Rule(NamedTuple):
 
     kernel: str
     slots: tuple[str, ...]
-    # Its scalars for the optimizer's present step, from a float32 learning rate.
+    # Gives the kernel's scalars for the optimizer's current step, from a float32 learning rate.
     coefficients: Callable[[Any], tuple[Any, ...]]
 
 
@@ -85,7 +85,7 @@ _RULES: dict[type, Callable[[Any], Rule]] = {
     optimizers.Adagrad: _adagrad,
     optimizers.Lion: _lion,
 }
-# By the stock method, so that AdamW and subclasses that keep it are found too.
+# Keyed by `update_step`, so that AdamW and other subclasses that inherit it are found too.
 _CLASSES = {cls.update_step: cls for cls in _RULES}  # type: ignore[attr-defined]
 
 
@@ -94,7 +94,7 @@ def has_rule(optimizer: keras.Optimizer) -> bool:
 
 
 def stock_class(optimizer: keras.Optimizer) -> type:
-    """The one whose rule it follows."""
+    """The Keras class whose `update_step` the optimizer uses."""
     return _CLASSES[type(optimizer).update_step]
 
 

@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     kernel: int = 1
     stride: int = 1
     dilation: int = 1
-    before: int = 0  # zeros that the input is given first
+    before: int = 0  # explicit zero padding, as from a ZeroPadding layer
     after: int = 0
 
     @property
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
         return f"({inputs}{offset:+})/{self.stride}" if offset or self.stride > 1 else inputs
 
     def padding(self, inputs: Any, outputs: Any) -> tuple[Any, Any]:
-        """What so many outputs need besides the zeros."""
+        """The padding that `outputs` outputs need at each end, beyond `before` and `after`."""
         reach = (outputs - 1) * self.stride + self.span
         lacking = _positive_part(reach - inputs - self.before - self.after)
         return lacking // 2, lacking - lacking // 2
@@ -55,7 +55,7 @@ class Window(NamedTuple):
 
     @property
     def after(self) -> int:
-        """The zeros that the last output reads."""
+        """How many padding zeros the last output reads past the input's end."""
         return max((self.outputs - 1) * self.stride + self.kernel - self.before - self.inputs, 0)
 
     @property
@@ -75,7 +75,7 @@ def are_sizes(value: Any, count: int, least: int) -> bool:
 
 
 def axes_of(layer: Any, sizes: Any, shape: tuple[Any, ...]) -> tuple[Axis, ...] | str:
-    """Those of a convolution or a pool with a window of `sizes`, or why there is no kernel."""
+    """The `Axis` tuple of a convolution or a pool with a window of `sizes`, or why it has none."""
     if layer.data_format != "channels_last":
         return "no kernel for channels first"
     count, settings = len(shape) - 2, (layer.strides, getattr(layer, "dilation_rate", 1))
@@ -91,5 +91,5 @@ def has_outputs(axes: Sequence[Axis], shape: tuple[Any, ...], same: bool) -> boo
 
 
 def of_each_rank(name: str, ranks: str = "123") -> list[type]:
-    """Keras' layers of a name such as "Conv{}D"."""
+    """Keras' layer classes for a pattern such as "Conv{}D", one for each rank."""
     return [getattr(keras.layers, name.format(rank)) for rank in ranks]

@@ -47,7 +47,7 @@ def fold(model: keras.Model) -> keras.Model:
 
 
 def _graphs(model: keras.Layer) -> list[keras.Function]:
-    """Those that a copy is made through: not those inside a user's own layer."""
+    """The graphs of the model and its nested models, except those inside a user's own layer."""
     graph = graph_api.graph_of(model)
     if graph is None:
         return []
@@ -57,7 +57,7 @@ def _graphs(model: keras.Layer) -> list[keras.Function]:
 
 
 def _pairs(model: keras.Model) -> tuple[dict[Any, Any], dict[Any, str]]:
-    """The norm that goes into each layer; and for each of the others, why not."""
+    """Maps each layer to the norm that folds into it, and each other norm to why it doesn't."""
     graphs = _graphs(model)
     nodes = [node for graph in graphs for node in graph_api.nodes_of(graph)]
     calls = collections.Counter(id(node.operation) for node in nodes)

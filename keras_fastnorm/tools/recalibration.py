@@ -67,7 +67,7 @@ def recalibrate(model: M, x: Any, *, batch_size: int | None = None, steps: int |
     for norm, tally in seen.items():
         norm.moving_mean.assign(tally.mean)
         norm.moving_variance.assign(tally.variance)
-        if getattr(norm, "renorm", False):  # from which its next step would work the variance out
+        if getattr(norm, "renorm", False):  # renorm derives the variance from the stddev
             norm.moving_stddev.assign(np.sqrt(tally.variance + norm.epsilon))
     return model
 
@@ -86,7 +86,7 @@ class _Tally:
         count = int(rough.count if mask is None else ops.count_nonzero(mask))
         if not count:
             return
-        # One float can't hold a large mean as finely as the differences between batches need.
+        # A second pass about the rough mean, since float32 is too coarse for a large mean.
         batch = moments.moments(x - moments.along(rough.mean, rank, axis), rank, axis, mask)
         origin, drift, variance = (
             np.float64(ops.convert_to_numpy(v)) for v in (rough.mean, *batch[:2])
@@ -105,7 +105,7 @@ def _watching(norm: Any, tally: _Tally) -> Any:
 
     @functools.wraps(call)
     def watch(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # One that is called for inference normalizes by these statistics, and is as if frozen.
+        # A norm that is called for inference uses its moving statistics, so it counts as frozen.
         if kwargs.get("training", args[0] if args else keras_api.called_for_training()):
             x, mask = read(inputs, moments.statistics_dtype(inputs)), kwargs.get("mask")
             mask = kwargs.get("inputs_mask") if mask is None else mask

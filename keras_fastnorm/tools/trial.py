@@ -1,4 +1,4 @@
-"""Steps that leave no trace in the model."""
+"""Trial steps, after which the model is restored as it was."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ def leaves(samples: Any) -> list[np.ndarray]:
 
 
 def as_arrays(x: Any, y: Any, sample_weight: Any) -> Any:
-    """From what `fit` takes, the inputs, targets and weights. Of a data set, its first batch's."""
+    """The inputs, targets and weights as NumPy arrays. From a data set, its first batch."""
     if trainer_api.is_a_data_set(x):
         if y is not None or sample_weight is not None:
             raise ValueError(
@@ -54,7 +54,7 @@ def as_arrays(x: Any, y: Any, sample_weight: Any) -> Any:
 
 
 def check_targets(model: keras.Model, y: Any) -> None:
-    """A model's own step may need none, or make them from `x`."""
+    """Raises if targets are missing, unless the model has its own step, which may need none."""
     names = ("train_on_batch", "train_step", "compute_loss")
     is_usual = all(keras_api.is_inherited(model, name) for name in names)
     if y is None and model.loss is not None and is_usual:
@@ -89,7 +89,7 @@ def undone(model: keras.Model, batch: Any) -> Iterator[Callable[[], None]]:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Trials are traced anew on purpose, so TensorFlow's advice against it would mislead."""
+    """A log filter that drops TensorFlow's retracing warning: trials retrace on purpose."""
     return "triggered tf.function retracing" not in str(record.msg)
 
 

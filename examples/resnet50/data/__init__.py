@@ -23,7 +23,7 @@ def load(
         _check_folder("data_dir", data_dir)
         if choices.validation_dir:
             _check_folder("validation_dir", choices.validation_dir)
-        # Any file named train-* passes for a record, and any folder for a class.
+        # The order matters: any file named train-* looks like a TFRecord, and any folder a class.
         source = (
             folders.read(data_dir, choices, with_validation)
             or idx.read(data_dir, with_validation)

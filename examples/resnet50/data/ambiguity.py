@@ -1,4 +1,4 @@
-"""Stops where the shape of a tree leaves open whether its folders are classes."""
+"""Raises an error where a data set's layout leaves it unclear whether its folders are classes."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ def check_not_splits(listed: Listing) -> None:
     if found is None:
         return
     pair, evidence = found
-    # Only the advice goes by names and sizes.
+    # Guess which one is the training set. The guess affects only the message's advice.
     train, other = sorted(
         pair, key=lambda own: ("train" not in own.path.name.lower(), -len(own.images))
     )
@@ -32,7 +32,7 @@ def check_not_splits(listed: Listing) -> None:
 
 
 def check_alike(listed: Listing, confirmed: Collection[str]) -> None:
-    """Refuses a folder such as `runs/` among the classes. The validation set's are `confirmed`."""
+    """Refuses a stray folder such as `runs/`. Classes in the validation set are `confirmed`."""
     folders = listed.classes.values()
     depth = statistics.median_low(own.depth for own in folders)
     size = statistics.median_high(len(own.images) for own in folders if own.depth <= depth)
@@ -64,7 +64,7 @@ def check_alike(listed: Listing, confirmed: Collection[str]) -> None:
 
 
 def flag(name: str, value: str | Path) -> str:
-    """As it must be typed in a shell."""
+    """A flag with its value, quoted for a shell."""
     return f"--{name}={shlex.quote(str(value))}"
 
 
@@ -86,7 +86,7 @@ def _same_subfolders(listed: Listing) -> _Found:
 
 
 def _same_name(listed: Listing) -> _Found:
-    """For splits without labels, such as `train_images/` and `test_images/`."""
+    """Finds splits whose names differ only in the split, as `train_images/` and `test_images/`."""
     by_rest: dict[str, ClassFolder] = {}
     for name, own in listed.classes.items():
         rest, words = _SPLIT_WORD.subn("*", name.lower())

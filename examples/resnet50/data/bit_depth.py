@@ -14,7 +14,7 @@ class UnknownRangeError(Exception):
 
 
 def declared(image: Image.Image) -> int | None:
-    """The bits of a sample, in the formats that Pillow does not rescale. Ask before it loads."""
+    """Bits per sample, in formats that Pillow doesn't rescale. Call it before the image loads."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return int(max(image.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))))
     if isinstance(image, PngImagePlugin.PngImageFile) and ";16" in str(image.tile[0].args):
@@ -53,7 +53,7 @@ def _scaled(image: Image.Image, bits: int, pixel_range: PixelRange | None) -> Im
 
 
 def _check_colour(image: Image.Image, pixel_range: PixelRange | None) -> None:
-    """Pillow keeps only the upper byte of 16-bit colour, so a smaller range can't be restored."""
+    """Refuses 16-bit colour that needs its lower byte, since Pillow keeps only the upper one."""
     if pixel_range == (0, 65535):
         return
     pixels, dark = np.asarray(image), 255 >> _UNUSED_BITS

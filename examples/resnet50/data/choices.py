@@ -23,7 +23,7 @@ class Choices:
 
 
 def define_flags(module_name: str) -> None:
-    """Defines them as that module's own, so that its --help lists them."""
+    """Defines the flags as that module's own, so that its --help lists them."""
     flags.DEFINE_string(
         "validation_dir",
         None,

@@ -10,14 +10,14 @@ from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
 from resnet50.data import bit_depth
 from resnet50.data.choices import PixelRange
 
-# Pillow knows more, but some of those start another program.
+# Pillow reads more formats, but some of them start another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF", "JPEG2000", "PPM")
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
 
 # Decoding a still PNG or a baseline JPEG takes up to 4 bytes a pixel, and other files up to 24.
 _MAX_MEGAPIXELS, _MAX_COSTLY_MEGAPIXELS = 200, 50
 _MAX_SIDE = 100_000  # Each row and column has a cost of its own.
-Image.MAX_IMAGE_PIXELS = None  # Its own limit is lower than ours.
+Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is lower than ours.
 # A larger image is shrunk before anything copies it.
 _KEPT_PIXELS = 4096 * 4096
 # Large images are decoded in turn, so that their memory doesn't grow with the number of cores.
@@ -89,7 +89,7 @@ def _opaque(image: Image.Image) -> Image.Image:
     """Lays the image on white, or on black if it is mostly white itself."""
     alpha = image.getchannel("A")
     lowest, highest = alpha.getextrema()
-    if lowest == highest:  # It draws nothing, and some programs leave it at 0.
+    if lowest == highest:  # A constant alpha means nothing, and some programs leave it at 0.
         return image
     visible = ImageStat.Stat(image.convert("L"), mask=alpha)
     ground = Image.new(

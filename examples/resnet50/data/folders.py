@@ -13,7 +13,7 @@ from resnet50.data.listing import Listing, chosen, class_name, has_own_images, i
 from resnet50.data.source import Source, Split, StoredImage
 from resnet50.messages import RunError, warn
 
-# In any case. Of several, the first is taken.
+# Folder names, matched case-insensitively. If several exist, the first listed is taken.
 _TRAIN = ("train", "training")
 _VALIDATION = ("val", "validation", "valid", "dev")
 _TEST = ("test", "testing")
@@ -44,7 +44,7 @@ def read(data_dir: Path, choices: Choices, with_validation: bool) -> Source | No
 
 
 def read_unsplit(data_dir: Path, choices: Choices, with_validation: bool) -> Source | None:
-    """The same for class folders in `data_dir` itself, or for a layout inside its only folder."""
+    """As `read`, for class folders in `data_dir` itself, or a layout inside its only folder."""
     names = {folder.name.lower() for folder in subfolders(data_dir, choices)}
     # A class may be called "train" or "test". But splits must not pass for classes.
     if not names or (names <= _SPLITS and not choices.folders_are_classes):
@@ -64,7 +64,7 @@ def read_unsplit(data_dir: Path, choices: Choices, with_validation: bool) -> Sou
 def _find(
     data_dir: Path, names: tuple[str, ...], choices: Choices, needed: bool = True
 ) -> Path | None:
-    """A link to nothing is an error only where the folder is `needed`."""
+    """The first folder with one of these names. A broken link is an error only if `needed`."""
     entries = sorted(chosen(data_dir, choices), key=lambda entry: not entry.name.islower())
     named = (entry for name in names for entry in entries if entry.name.lower() == name)
     found = (entry for entry in named if (is_folder(entry) if needed else entry.is_dir()))
@@ -77,7 +77,7 @@ def _class_like(data_dir: Path, choices: Choices) -> list[Path]:
 
 
 def _wrapped(folder: Path, choices: Choices) -> Path | None:
-    """Its only folder, if that holds folders and no images, as after unpacking an archive."""
+    """The only subfolder, if that holds folders and no images, as after unpacking an archive."""
     inner = subfolders(folder, choices)
     if len(inner) == 1 and not has_own_images(inner[0]) and subfolders(inner[0], choices):
         return inner[0]
@@ -136,8 +136,8 @@ def _source(
 
 
 def _hold_out(listed: Listing) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-    """Of each class that has two images or more. All runs hold out the same, to be comparable."""
-    kept, held, random = {}, {}, np.random.RandomState(0)  # Its stream never changes.
+    """Splits each class into kept and held-out images, the same way in every run."""
+    kept, held, random = {}, {}, np.random.RandomState(0)  # Its stream is stable across releases.
     for name, images in sorted(listed.images().items()):
         count = min(len(images) - 1, max(1, round(_HELD_OUT * len(images))))
         drawn = set(random.permutation(len(images))[:count].tolist())

@@ -34,7 +34,7 @@ class Listing:
     def __init__(self, folder: Path, choices: Choices) -> None:
         self.folder = folder
         self.classes: dict[str, ClassFolder] = {}
-        self.skipped: list[str] = []  # what is no image, or lies in no class
+        self.skipped: list[str] = []  # files that aren't images, or are in no class
         self.new: set[str] = set()  # the images that a run of checkpoint format 1 did not see
         for entry in chosen(folder, choices):
             if is_folder(entry) and not _is_output(entry.path):
@@ -46,7 +46,7 @@ class Listing:
             raise RunError(f"{folder} holds no class folders")
 
     def images(self) -> dict[str, list[str]]:
-        """Each class's, by its name."""
+        """Each class's image paths, by its name."""
         return {name: own.images for name, own in self.classes.items()}
 
     def _add(self, own: ClassFolder, folder: str, depth: int, linked: bool) -> None:
@@ -74,7 +74,7 @@ def class_name(folder_name: str) -> str:
 
 
 def chosen(folder: Path, choices: Choices) -> list[os.DirEntry[str]]:
-    """What the folder holds, less the litter and what the flags set aside."""
+    """The folder's entries, without system files and those that the flags exclude."""
     ignored = {class_name(name) for name in choices.ignore_folders}
     entries = [entry for entry in _visible(folder) if class_name(entry.name) not in ignored]
     if aside := choices.validation_dir:
@@ -83,7 +83,7 @@ def chosen(folder: Path, choices: Choices) -> list[os.DirEntry[str]]:
 
 
 def subfolders(folder: Path, choices: Choices) -> list[Path]:
-    """Those that may be splits or classes."""
+    """The subfolders that may be splits or classes."""
     entries = (e for e in chosen(folder, choices) if e.is_dir() and not _leads_back(e))
     return [Path(entry.path) for entry in entries if not _is_output(entry.path)]
 
@@ -94,7 +94,7 @@ def has_own_images(folder: Path) -> bool:
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
-    """Raises for a link to nothing, which may have been one."""
+    """Whether the entry is a folder. Raises for a broken link, which may have led to one."""
     if entry.is_symlink() and not os.path.exists(entry.path):
         raise RunError(
             f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist; "
@@ -118,7 +118,7 @@ def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def _is_image(name: str, siblings: Collection[str]) -> bool:
-    if name == CURVES and HISTORY in siblings:  # A trainer drew it.
+    if name == CURVES and HISTORY in siblings:  # A trainer's own plot.
         return False
     return os.path.splitext(name)[1].lower() in SUFFIXES
 

@@ -26,7 +26,7 @@ class Loader:
         return found
 
     def check_any_readable(self, indices: Iterable[int], where: str) -> None:
-        """If none is, raises one error with the cause instead of a warning for each."""
+        """Raises one error if none of these images can be read, instead of a warning for each."""
         faults = {}
         for index in indices:
             try:

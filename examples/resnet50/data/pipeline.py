@@ -81,8 +81,8 @@ class Pipeline:
     def validation_batches(self, shard: tf.distribute.InputContext = _WHOLE) -> tf.data.Dataset:
         """Every validation image once, with its label and a weight.
 
-        Unreadable images and the filling of the last batch weigh 0. So each replica takes the
-        same number of steps, and none waits for another whose shard is longer.
+        Unreadable images and the padding of the last batch weigh 0. So each replica takes the same
+        number of steps, and none waits for another whose shard is longer.
         """
         loader = self._validation
         assert loader, "the source was loaded without validation data"
@@ -115,7 +115,7 @@ class Pipeline:
             return tf.data.Dataset.from_tensor_slices(tf.cast(tf.argsort(keys), tf.int64))
 
         indices = tf.data.Dataset.counter(first_epoch).flat_map(shuffled).skip(seen)
-        # Told that a data set is endless, tf.distribute stops asking every worker at every step.
+        # If a data set is declared endless, tf.distribute skips its per-step check for the end.
         endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         return indices.apply(endless).enumerate(first_position)
 
@@ -139,6 +139,6 @@ def _own(order: tf.data.Dataset, shard: tf.distribute.InputContext) -> tf.data.D
 
 
 def _constants(split: Split) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """The labels, and the pixels unless the images are stored."""
+    """The labels as a tensor, and the pixels too unless the images are read from files."""
     pixels = None if isinstance(split.images, list) else tf.constant(split.images)
     return tf.constant(split.labels, tf.int32), pixels

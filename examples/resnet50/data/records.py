@@ -60,7 +60,7 @@ def _read_split(data_dir: Path, name: str) -> Split | None:
 
 
 def _read_shard(path: Path) -> Iterator[tuple[StoredImage, int]]:
-    """Where each image lies, so that it can be read again by itself; and its label."""
+    """Yields each image's place in the file, so that it can be read alone, and its label."""
     name, size = str(path), path.stat().st_size
     with path.open("rb") as file:
         while header := file.read(_HEADER.size):

@@ -1,4 +1,4 @@
-"""A data set as every layout describes it."""
+"""The description of a data set, whatever its layout on disk."""
 
 import os
 import zlib
@@ -43,7 +43,7 @@ class Split:
             raise RunError(f"{self.origin} holds no images")
 
     def checksum(self) -> str:
-        """Of the labels and the pixels, or the stored images' names. Moving the set keeps it."""
+        """A CRC of the labels and the pixels or file names. Moving the data doesn't change it."""
         value = zlib.crc32(self.labels.tobytes())
         if isinstance(self.images, np.ndarray):
             return f"{zlib.crc32(np.ascontiguousarray(self.images).data, value):08x}"
@@ -60,7 +60,7 @@ class Source:
     first_label: int = 0  # what the files call class 0
     folder_names: tuple[str, ...] = ()
     skipped_files: int = 0
-    format_1_train: Split | None = None  # if fewer images were listed then
+    format_1_train: Split | None = None  # as checkpoint format 1 listed it, if that differs
     pixel_range: PixelRange | None = None
 
     @property
@@ -88,7 +88,7 @@ class Source:
         return text
 
     def for_checksum(self, checksum: object) -> "Source":
-        """As it was listed for a run with this checksum."""
+        """The source as a resumed run listed it, which under format 1 may have fewer images."""
         earlier = self.format_1_train
         if earlier is None or earlier.checksum() != checksum:
             return self

@@ -1,8 +1,8 @@
 """The portable route's training formula on JAX, arranged so that XLA keeps nothing but x.
 
-Forward there is one pass of sums about a rough mean, and backward two sums where stock has three.
-Each sum has a vector of its own (`x - v` or `x + -v`). On a CPU, XLA writes out at full size a
-broadcast that has two uses, instead of fusing it into a sum.
+The forward pass sums once about a rough mean; the backward pass takes two sums to stock's three. `x
+- v` and `x + -v` are written differently on purpose: on a CPU, XLA materializes a broadcast that
+has two uses, instead of fusing it into each sum.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A native kernel as a JAX primitive, which is plain ops wherever the kernel can't run.
+"""A native kernel as a JAX primitive, which falls back to plain ops where the kernel can't run.
 
 That is decided when it is lowered, so one trace serves every platform, sharding and export. Under
 `vmap` and in higher derivatives it is plain ops too.
@@ -24,7 +24,7 @@ TARGET = "keras_fastnorm"
 
 
 def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
-    """A primitive that does in every way what `function` does. It lacks only its shapes."""
+    """A primitive that runs, lowers and transforms as `function`. The caller adds its shapes."""
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -44,7 +44,7 @@ def define(name: str, function: Callable[..., Sequence[Any]]) -> Primitive:
 
 
 def run(launch: Launch, after: Sequence[Any] = ()) -> list[Any]:
-    """It starts only once the arrays `after` have been made."""
+    """Runs a launch, once the arrays `after` have been computed."""
     return list(
         _call.bind(*launch.tensors, *after, launch=launch.without_tensors(), awaited=len(after))
     )

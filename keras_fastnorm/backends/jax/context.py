@@ -20,7 +20,7 @@ _THREEFRY = Generator(
 
 
 def context(inputs: Sequence[Any], training: bool) -> Context:
-    """It guesses the platform, which only lowering knows. A wrong guess costs only speed."""
+    """The platform is a guess, since only lowering knows it. A wrong guess costs only speed."""
     chosen = jax.config.jax_default_device or jax.default_backend()
     spread = keras.distribution.distribution() or not jax.sharding.get_abstract_mesh().empty
     return Context(
@@ -40,7 +40,7 @@ def _has_usual_generator() -> bool:
 
 
 def learning(inputs: Sequence[Any]) -> tuple[bool, ...]:
-    """It can't tell inside a `jit` that is differentiated from outside."""
+    """Which inputs are being differentiated. Inside a `jit`, it can't see an outer `grad`."""
     kinds = (type(x).__name__ for x in keras_api.values_of(inputs))
     return tuple(kind in ("JVPTracer", "LinearizeTracer") for kind in kinds)
 

@@ -1,7 +1,7 @@
 """Gives an op a backward pass of native kernels, and keeps forward mode, unlike `custom_vjp`.
 
-Its tangent is one linear primitive. Transposed, that is the backward pass. Run as it is, it is the
-transpose of the backward pass in plain ops.
+The op's JVP is one linear primitive, whose transpose rule runs the backward kernels. In forward
+mode, that primitive is evaluated by transposing the backward pass in plain ops.
 """
 
 import functools

@@ -28,7 +28,7 @@ class JaxDevices(Devices):
         return bool(jax.process_count() > 1)
 
     def peak_during(self, work: Callable[[], object]) -> float:
-        """JAX can't reset its mark, so this is the most so far."""
+        """JAX can't reset its peak counter, so this is the peak since the process began."""
         work()
         peaks = (device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
         return float(max(peaks) / 2**20)

@@ -39,7 +39,7 @@ class JaxProfiler(Profiler):
 
 
 def _paths(names: set[Any]) -> dict[tuple[Any, str], str]:
-    """Of several programs of one name, that with the most labels is the one that ran."""
+    """Each instruction's scopes. Of several programs with one name, the most labelled one ran."""
     modules = (m for x in backend.get_backend().live_executables() for m in x.hlo_modules())
     texts = [(module.name, module.to_string()) for module in modules if module.name in names]
     chosen = dict(sorted(texts, key=lambda item: item[1].count(Profiler.PREFIX)))

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_fastnorm.backends.tensorflow import context
 
-# Elements. A tensor this large is worth a message of its own, and not worth copying.
+# In elements. A tensor this large is sent alone, since packing it would cost a copy.
 _PACK = 1 << 20
 
 

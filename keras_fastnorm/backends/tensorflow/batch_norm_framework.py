@@ -43,13 +43,13 @@ def _most_samples(op: BatchNorm) -> int:
 
 
 def _samples(op: BatchNorm, shape: Shape) -> int | None:
-    """The first size of what TensorFlow's op would be given, if it is known."""
+    """The batch size that TensorFlow's op would be given, or None if it is unknown."""
     sizes = shape[: min(op.axis, 1) if op.axis == len(shape) - 1 else op.axis]
     return None if None in sizes else math.prod(sizes)
 
 
 def _may_have_too_many(op: BatchNorm, shape: Shape) -> bool:
-    """Not where that many samples would have more elements than a GPU's kernels can index."""
+    """Whether an unknown batch could exceed cuDNN's limit, and still fit 32-bit indices."""
     each = math.prod(size or 1 for size in shape[1:])
     first_is_batch = op.axis in (1, len(shape) - 1)
     return _samples(op, shape) is None and not (
@@ -58,7 +58,7 @@ def _may_have_too_many(op: BatchNorm, shape: Shape) -> bool:
 
 
 def forward(op: BatchNorm, given: Any, *others: Any) -> list[Any]:
-    cudnn.note_use(cudnn.PERSISTENT, cudnn.WORKSPACE)  # a convolution nearly always came first
+    cudnn.note_use(cudnn.PERSISTENT, cudnn.WORKSPACE)  # a convolution has likely read WORKSPACE
     mean, variance, gamma, beta, residual = others
     shape = [*sizes_of(given)]
     shape[op.axis] = gamma.shape[0]
@@ -100,8 +100,8 @@ def _shape_checks(x: tf.Tensor, residual: tf.Tensor) -> list[Any]:
     if x.shape.is_fully_defined() and residual.shape.is_fully_defined():
         return []
     shapes = [tf.shape(x), tf.shape(residual)]
-    # The raw op, since tf.Assert wraps it in a conditional. On the host, where shapes are, so
-    # that a GPU need not wait; and with its name for a message, since a GPU has no strings.
+    # The raw op, since tf.Assert adds a conditional. It runs on the host, where shapes live, so a
+    # GPU need not wait. Its name serves as the message, since a GPU has no strings.
     with tf.device("CPU:0"):
         check = tf.raw_ops.Assert(
             condition=tf.reduce_all(tf.equal(*shapes)),

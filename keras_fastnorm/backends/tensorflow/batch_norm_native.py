@@ -15,7 +15,7 @@ from keras_fastnorm.ops.tensors import is_number
 
 
 def synchronized(op: BatchNorm, x: Any, *others: Any) -> Sequence[Any]:
-    """The statistics have gradients of their own, which pass through the all-reduce."""
+    """Batch norm over all replicas. The statistics' gradients flow through the all-reduce."""
     *_, gamma, beta, residual = others
     count = tf.size(x, tf.int64) // gamma.shape[0]
     mean, variance = calls.run(op.statistics(x, gamma))

@@ -27,7 +27,7 @@ def problem() -> str:
 
 
 def ops() -> ModuleType:
-    """Ask for it wherever one is emitted, since that keeps the trace out of files."""
+    """The module of our ops. Call this for each op emitted: it marks the trace as unsaveable."""
     found = _load()
     if isinstance(found, str):
         raise RuntimeError(f"The native route is not available: {found}.")
@@ -37,7 +37,7 @@ def ops() -> ModuleType:
 
 
 def release_memory() -> None:
-    """What our ops keep for their outputs, where TensorFlow itself keeps none."""
+    """Returns the unused part of our ops' output arena to the system."""
     if not isinstance(_load(), str):
         ctypes.CDLL(_path(library.require())).fastnorm_trim_arena()
 

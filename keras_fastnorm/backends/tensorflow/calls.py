@@ -1,7 +1,7 @@
 """Runs a launch as one op, with gradients to any order.
 
-Tapes are told the gradient as it is made, so that they keep no more than it needs. A graph that is
-differentiated as a whole, such as a branch or a function under a tape, finds it by the op's key.
+Under a tape, the gradient function is recorded with the op, so only what it needs is saved. A graph
+that is differentiated as a whole, such as a branch, finds the launch by the op's `key`.
 """
 
 import functools
@@ -21,7 +21,7 @@ from keras_fastnorm.ops.base import PROLOGUE_INPUTS, Launch, Op, Output, Prologu
 from keras_fastnorm.ops.gate import Gate
 from keras_fastnorm.ops.tensors import known, sizes_of
 
-# Only those of traces hold sizes, so eager calls on ever new shapes add none.
+# Only traced launches keep their shapes, so eager calls with new shapes don't grow these tables.
 _keys: dict[Launch, str] = {}
 _launches: dict[str, Launch] = {}
 _lock = threading.Lock()
@@ -64,7 +64,7 @@ def apply(op: Op, *inputs: Any) -> Sequence[Any]:
     own, prologue = launches.split(op, inputs)
     given = [x for x in own if x is not None]
     if compat.has_tangent(given):
-        # Forward mode would find a tape's gradient with tapes turned off, and ours use them.
+        # Forward mode runs a recorded gradient with tapes turned off, but our gradients need tapes.
         return [*run(op.forward(*own)), *[own[0]] * op.returns_x]
     with compat.unrecorded():
         outputs = run(launches.forward(op, inputs, prunes=True))
@@ -73,7 +73,7 @@ def apply(op: Op, *inputs: Any) -> Sequence[Any]:
     if not any(needed):
         return outputs
     saved = op.saved(own, outputs, needed)
-    shape = sizes_of(prologue[0] if prologue else own[0])  # to ask x for its own would make x
+    shape = sizes_of(prologue[0] if prologue else own[0])  # reading x's shape would compute x
     places = [x is not None for x in own]
     recomputing = functools.partial(_run_recomputing, op.prologue, prologue)
 
@@ -97,7 +97,7 @@ def _dense(gradient: Any) -> Any:
 def _run_recomputing(
     prologue: Prologue | None, tensors: Sequence[Any], launch: Launch, after: Sequence[Any] = ()
 ) -> list[Any]:
-    """To a tape that takes second derivatives it reads x, whatever that saw of the prologue's."""
+    """Runs a launch with its prologue. A tape for second derivatives sees it as reading x."""
     if prologue is None or launch.prologue is None or compat.has_tangent(launch.tensors):
         return run(launch, after)
     with compat.unrecorded():
@@ -107,8 +107,8 @@ def _run_recomputing(
 
 
 def pullback(function: Callable[..., Any], sources: Sequence[Any], dy: Any) -> list[Any]:
-    """Where `function` gives a list, so is `dy`."""
-    # Tensors of this graph, one for each source: in control flow, an op's lie in another.
+    """The gradients of `function(*sources)` for `dy`, which is a list if the result is one."""
+    # Copy each source into this graph: in control flow, an op's inputs belong to another one.
     sources = [tf.identity(source) for source in sources]
     floats = [source for source in sources if source.dtype.is_floating]
     with tf.GradientTape() as tape:
@@ -129,7 +129,7 @@ def _plain_gradients(launch: Launch, *upstream: Any) -> list[Any]:
 @tf.RegisterGradient("FastNormCall")
 def _gradient(call: Any, *upstream: Any) -> list[Any]:
     launch = _launches[tf.compat.as_str(call.get_attr("key"))].with_tensors(call.inputs[:-1])
-    # Forward mode asks while the op is being made, before its shapes have been set.
+    # Forward mode calls this while the op is being built, before its shapes have been set.
     for y, dy, output in zip(call.outputs, upstream, launch.outputs, strict=False):
         for tensor in filter(tf.is_symbolic_tensor, (y, dy)):
             tensor.set_shape(output.shape)

@@ -30,7 +30,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def converter() -> str:
-    """Who will rewrite the trace. Only the call stack tells: exporters trace before they save."""
+    """Names the exporter or vectorizer that will rewrite the trace. Only the call stack tells."""
     modules = {str(frame.f_globals.get("__name__")) for frame in _frames()}
     if save_context.in_save_context() or any(name.startswith(_EXPORTERS) for name in modules):
         return "traced for export"
@@ -61,7 +61,7 @@ def overrides_gradients() -> bool:
 
 
 class _CacheByCompiler(function_cache.FunctionCache):
-    """A function's traces, with those for XLA apart from those that may hold our ops."""
+    """A function's trace cache, which keeps traces for XLA apart from those with our ops."""
 
     __slots__ = ()
 
@@ -79,7 +79,7 @@ def _marked(context: Any) -> Any:
 
 
 def retrace_under_xla() -> None:
-    """Has each function that is being traced now be traced anew if XLA ever comes to call it."""
+    """Makes each function now being traced get a new trace if it is later called under XLA."""
     for frame in _frames():
         if frame.f_code.co_name == "_maybe_define_function":
             cache = getattr(frame.f_locals.get("tracing_options"), "function_cache", None)
@@ -131,7 +131,7 @@ def record_gradient(
 ) -> None:
     scope = "" if tf.executing_eagerly() else tf.get_current_name_scope()
 
-    def named(*upstream: Any) -> Any:  # as TensorFlow's own are, for its profiler
+    def named(*upstream: Any) -> Any:  # named like TensorFlow's gradients, for its profiler
         with tf.name_scope(f"gradient_tape/{scope}/"):
             return gradient(*upstream)
 
@@ -148,7 +148,7 @@ def tape_is_recording() -> bool:
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
-    """Whether a derivative may be wanted through it. A graph prunes the ones that aren't."""
+    """Whether the tensor may need a gradient. Always so in a graph, which prunes unused ones."""
     if not tf.executing_eagerly() or record.should_record_backprop([tensor]):
         return True
     return has_tangent([tensor])

@@ -50,7 +50,7 @@ def context(inputs: Sequence[Any], training: bool) -> Context:
 
 
 def learning(inputs: Sequence[Any]) -> tuple[bool, ...]:
-    """A tape also watches the variables of frozen layers, but no one asks for their gradients."""
+    """Which inputs need gradients. A tape watches frozen variables too, but those don't count."""
     if not compat.tape_is_recording():
         return (False,) * len(inputs)
     is_variable = keras.Variable, tf.Variable
@@ -68,7 +68,7 @@ def is_tracing() -> bool:
 
 
 def as_users_code(function: Any) -> Any:
-    """AutoGraph converts a `call` that a `tf.function` reaches without passing through Keras."""
+    """Applies AutoGraph, as a `tf.function` would if it reached this `call` without Keras."""
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
 

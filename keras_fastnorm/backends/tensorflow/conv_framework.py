@@ -1,7 +1,7 @@
 """TensorFlow's own 2D convolution, with a backward pass that keeps less.
 
-It recomputes its input from what the norm before it keeps, which takes one quick pass. So a norm
-and a convolution keep one tensor instead of two.
+The backward pass recomputes the input from what the batch norm before it has saved, in one quick
+pass. So the norm and the convolution together save one tensor instead of two.
 """
 
 from typing import Any
@@ -40,13 +40,13 @@ def forward(op: Conv, *inputs: Any) -> list[Any]:
     def gradient(dy: Any) -> list[Any]:
         dy = tf.convert_to_tensor(dy)
         launch = norm.forward(*prologue[:6])
-        # To a tape that takes second derivatives it is x, whatever that tape saw of the norm.
-        # If it did not wait for dy, a graph would make it at once, or merge it with the first.
+        # Record the recomputed tensor as x itself, so that second derivatives flow through x. It
+        # waits for dy, or a graph would compute it early, or merge it with the forward norm.
         again = compat.with_gradient(lambda _: calls.run(launch, [dy])[0], [x], lambda d: [d])
         dweights = tf.raw_ops.Conv2DBackpropFilter(
             input=again, filter_sizes=weights.shape, out_backprop=dy, **options
         )
-        # And without this edge it would run ahead, and leave many such tensors waiting.
+        # Without this edge, dx would race ahead and keep many recomputed inputs alive.
         with tf.control_dependencies([dweights]):
             count = tf.shape(dy)[0] if dy.shape[0] is None else dy.shape[0]
             dx = tf.raw_ops.Conv2DBackpropInput(

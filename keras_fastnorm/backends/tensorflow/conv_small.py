@@ -18,8 +18,8 @@ from keras_fastnorm.ops.windows import Window
 
 
 class _Axis(NamedTuple):
-    taps: slice  # those that meet the input
-    padding: tuple[int, int]  # what they need
+    taps: slice  # the kernel positions that ever overlap the input
+    padding: tuple[int, int]  # the padding that those taps need
 
 
 def _axis(window: Window) -> _Axis:
@@ -31,7 +31,7 @@ def _axis(window: Window) -> _Axis:
 def applies(node: Node, context: Context) -> bool:
     op = node.op
     small = any(window.inputs < window.kernel for window in op.windows(*node.inputs[:2]) or ())
-    # Zeros of its own might leave no tap that meets the input.
+    # With explicit zero padding, there might be no tap that overlaps the input.
     small = small and not any(axis.before or axis.after for axis in op.axes)
     bare = op.layout == "plain" and op.is_bare(node.inputs) and op.prologue is None
     return small and bare and not context.compiled and not context.frozen

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_fastnorm.backends.base import Profiler, Span
 
-# Others, such as a function's call or a loop, span the ops inside them.
+# Excludes function calls, loops and branches, whose times include the ops inside them.
 _OP = re.compile(r"[\w/.^>-]+:(?!\w*PartitionedCall|(Stateless)?(While|If)$|EagerExecute)\w+")
 
 

@@ -16,7 +16,7 @@ def merge(mean: tf.Tensor, variance: tf.Tensor, count: tf.Tensor) -> list[tf.Ten
     A shard's statistics may be NaN if it is empty. An empty batch's are zero.
     """
     mean, variance, count = (tf.cast(value, tf.float64) for value in (mean, variance, count))
-    # A double has twice a float's digits, which is what the subtraction below can cancel.
+    # In float64, since the subtraction below can cancel twice as many digits as a float32 has.
     moments = tf.math.multiply_no_nan(tf.concat([mean, variance + tf.square(mean)], 0), count)
     totals = context.sum_over_replicas(tf.concat([moments, [count]], 0))
     count = tf.stop_gradient(totals[-1])

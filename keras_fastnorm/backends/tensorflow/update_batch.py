@@ -54,7 +54,7 @@ def _handle(variable: Any) -> tf.Tensor:
 
 
 def fusable(optimizer: keras.Optimizer, variables: Sequence[Any]) -> list[bool]:
-    """One op can write only to float32 variables on one device, which is the first variable's."""
+    """For each variable, whether the one fused op can write it: float32, on the first's device."""
     places = [_place(optimizer, variable) for variable in variables]
     home = getattr(compat.local_variable(backing(variables[0])), "device", None) if places else None
     return [place is not None and place == home for place in places]
@@ -75,7 +75,7 @@ def _place(optimizer: keras.Optimizer, variable: Any) -> str | None:
 
 
 def takes_slices(optimizer: keras.Optimizer) -> bool:
-    """For the native kernel. With the other rules Keras touches only their rows, which is less."""
+    """Whether the native kernel takes sparse gradients. Keras' own SGD and Adagrad do less work."""
     return context.replicas() == 1 and update_rules.rule_of(optimizer).kernel not in (
         "sgd",
         "adagrad",
@@ -100,7 +100,7 @@ def unsupported(step: Step, _: Context, natively: bool = False) -> str:
 
 
 def share(step: Step, fused_update: Callable[[Batch, Any], object], slices: bool = False) -> str:
-    """Updates what `fused_update` can take by it, and the rest by Keras' own code."""
+    """Updates the fusable variables with `fused_update`, and the rest with Keras' own code."""
     fused, rest = split(step.optimizer, step.gradients, step.variables, slices)
     if fused:
         fused_update(fused, step.rate)
@@ -118,7 +118,7 @@ def leave(rest: Batch, rate: Any) -> str:
 def split(
     optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Sequence[Any], slices: bool
 ) -> tuple[Batch, Batch]:
-    """Float32 variables whose gradients are dense, or `slices` if those will do; and the rest."""
+    """Splits variables into the fusable ones and the rest. `slices` allows sparse gradients."""
     fused, rest = Batch(optimizer), Batch(optimizer)
     seen: set[int] = set()
     verdicts = fusable(optimizer, variables)

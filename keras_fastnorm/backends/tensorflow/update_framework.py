@@ -16,7 +16,7 @@ from keras_fastnorm.ops import update_rules
 from keras_fastnorm.ops.update import Step
 
 _RAW = tf.raw_ops
-# Each takes the optimizer and the rate, and gives the op, its slots' names and its scalars.
+# A plan is the raw op, its names for the optimizer's slots, and its scalar arguments.
 _Plan = tuple[Callable[..., Any], tuple[str, ...], dict[str, Any]]
 
 

@@ -34,7 +34,7 @@ def whole_step(step: Step) -> str | None:
 def _can_take_whole_step(optimizer: keras.Optimizer, fused: Batch, rest: Batch) -> bool:
     if not optimizer.gradient_accumulation_steps:
         return bool(fused)
-    # Keras resets every accumulator. It also clips each replica's own, where ours hold the sum.
+    # Keras resets every accumulator, and clips each replica's separately. Ours hold their sum.
     everything = not rest and len(fused.variables) == len(optimizer_api.built_variables(optimizer))
     return everything and (context.replicas() == 1 or clipping_of(optimizer)[0] == "none")
 
@@ -127,7 +127,7 @@ def _update(
 
 
 def _average(optimizer: keras.Optimizer) -> None:
-    """The averages cover every variable, with a gradient in this step or not."""
+    """Updates the EMA of every variable, whether or not it has a gradient in this step."""
     variables = optimizer_api.built_variables(optimizer)
     variables = [v for v in variables if not optimizer_api.is_overwritten(optimizer, v)]
     if not all(update_batch.fusable(optimizer, variables)):

@@ -1,4 +1,4 @@
-"""PyTorch: our own kernels, native on a CPU and Triton's on a GPU; and else its fused ops."""
+"""PyTorch: our native kernels on a CPU, our Triton kernels on a GPU, or its own fused ops."""
 
 from functools import partial
 from typing import Any
@@ -49,7 +49,7 @@ def _run_natively(launch: Any, after: Any = ()) -> list[Any]:
 
 
 def _on_a_cpu(work: Any, here: Context) -> bool:
-    """Even a forced route must not hand them a GPU's memory."""
+    """Keeps GPU tensors from the native update kernel, even when the native route is forced."""
     return here.on_cpu
 
 

@@ -39,8 +39,8 @@ def forward(op: BatchNorm, x: Any, *others: Any) -> list[Any]:
 
 
 def _views(rank: int, axis: int) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """To PyTorch's order of axes and back. Channels that are last in memory stay so."""
-    if rank == 3 and axis == 2:  # it has no channels-last format for this rank
+    """Functions that view a tensor with channels on axis 1, and back. Neither moves data."""
+    if rank == 3 and axis == 2:  # PyTorch has no channels-last format for this rank
         return lambda x: x.unsqueeze(2).movedim(3, 1), lambda y: y.movedim(1, 3).squeeze(2)
     if rank == 1:
         return lambda x: x.unsqueeze(0), lambda y: y.squeeze(0)
@@ -75,7 +75,7 @@ class _CancelledBiases(torch.autograd.Function):
     def backward(ctx: Any, *dbetas: Any) -> tuple[Any, ...]:
         given = [dbeta for dbeta in dbetas if dbeta is not None]
         sizes = [dbeta.shape[0] for dbeta in given]
-        # `data`, or autograd would take a change of one gradient for a change of its neighbours.
+        # `.data` gives each slice its own version counter, so changing one doesn't flag the others.
         zeros = [part.data for part in given[0].new_zeros(sum(sizes)).split(sizes)] if given else []
         return *dbetas, *filled(dbetas, zeros)
 

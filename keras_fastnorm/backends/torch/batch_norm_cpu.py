@@ -1,8 +1,8 @@
 """PyTorch's fused training norm for float32 channels last on a CPU, with shorter sums.
 
-Its kernels add up a whole batch's rows one after another in float32, which loses two digits to
-stock on large batches. Read as fewer, wider rows, the same memory gives the same kernels many short
-sums for each channel, and those are merged here in float64.
+PyTorch's kernels add up a batch's rows one by one in float32, which on large batches loses two
+digits more than stock Keras. We view the same memory as fewer, wider rows, so the kernels give many
+short sums for each channel, and we merge those in float64.
 """
 
 import math
@@ -25,7 +25,7 @@ def suits(x: Any, axis: int) -> bool:
 
 
 def is_too_far(mean: Any, inverse_deviation: Any) -> bool:
-    """The CPU kernel computes x * scale + offset, which loses log2(|mean| / deviation) bits."""
+    """Whether x needs centering first: x * scale + offset loses log2(|mean| / deviation) bits."""
     return bool(((mean * inverse_deviation).abs() > _MAX_MEAN_IN_DEVIATIONS).any())
 
 

@@ -34,11 +34,11 @@ def isa() -> str:
 
 @functools.lru_cache(maxsize=1)
 def _library(threads: int) -> library.Library:
-    """Set to PyTorch's threads, whenever their number changes."""
+    """The library, set to run on PyTorch's threads. A new thread count sets it up again."""
     core, team = library.require(), getattr(ctypes.CDLL(compat.EXTENSION), "GOMP_parallel", None)
     # OpenMP's threads spin after each of PyTorch's ops, so ours would fight them for the cores.
     core.borrow_team(team)
-    # OpenMP may have bound this thread to one core, and its others to theirs.
+    # OpenMP may have pinned this thread to one core, so its affinity would undercount the cores.
     core.set_threads(min(threads, cgroups.cores(by_affinity=team is None)))
     return core
 
@@ -60,7 +60,7 @@ def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: A
     dense = [*map(Tensor.contiguous, map(Tensor.resolve_neg, dense))]
     core = _library(torch.get_num_threads())
     buffers: list[Any] = []
-    # By `map`, since a step makes thousands of these.
+    # `map` is quicker than a loop, and a step makes thousands of these calls.
     for tensors, address in ((dense, compat.address_to_read), (outputs, Tensor.data_ptr)):
         dtypes = map(_DTYPES.get, map(_DTYPE, tensors), itertools.repeat(library.OTHER_DTYPE))
         buffers += [(map(address, tensors), [*map(_SHAPE, tensors)], dtypes)]

@@ -19,11 +19,11 @@ class _Foreach:
 
 foreach = _Foreach()
 
-# Makes a GPU the current one, and gives the one that was. A negative index does nothing.
+# Makes a GPU current, and returns the previous one. A negative index does nothing.
 exchange_device = torch.cuda._exchange_device
-# Goes back to one, and opens no context on it.
+# Makes a GPU current again, without creating a CUDA context on it.
 return_to_device = torch.cuda._maybe_exchange_device
-# Unlike `data_ptr`, it doesn't make a lazy copy real.
+# Unlike `data_ptr`, this doesn't materialize a copy-on-write tensor.
 address_to_read = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 EXTENSION = torch._C.__file__  # the library that links all others
 is_autocasting = torch._C._is_any_autocast_enabled
@@ -44,7 +44,7 @@ def are_all_hooked() -> bool:
 
 
 def clear_gradients(model: torch.nn.Module) -> None:
-    """`zero_grad`, without naming each parameter."""
+    """A quicker `zero_grad`, which doesn't build each parameter's name."""
     for module in model.modules():
         for parameter in module._parameters.values():
             if parameter is not None:
@@ -52,14 +52,14 @@ def clear_gradients(model: torch.nn.Module) -> None:
 
 
 def is_under_dynamo() -> bool:
-    """After a graph break it runs some functions as they are, but reads those that they call."""
+    """Whether Dynamo is tracing this call or, after a graph break, may trace the next one."""
     if torch.compiler.is_dynamo_compiling():
         return True
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def constant(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Has the compiler call a function for real. It can guard the result only in an attribute."""
+    """Makes Dynamo call `function` for real. It can guard the result only as an attribute."""
     results, numbers = types.SimpleNamespace(), itertools.count()
 
     @torch.compiler.assume_constant_result
@@ -71,7 +71,7 @@ def constant(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            # Only inside a list does a named tuple arrive with its items.
+            # Dynamo passes a named tuple's items on only if the tuple is inside a list.
             wrapped = [[x] if isinstance(x, tuple | list) else x for x in arguments]
             return getattr(results, stored(*wrapped))
         return _untraced(function)(*arguments) if is_under_dynamo() else function(*arguments)
@@ -83,7 +83,7 @@ _untraced = functools.cache(torch.compiler.disable)
 
 
 def has_modes() -> bool:
-    """Whether a mode sees each op, as a tracer's or a counter's does, but not a device's."""
+    """Whether a dispatch or function mode, such as a tracer, is on. Device modes don't count."""
     if torch._C._len_torch_dispatch_stack():
         return True
     if not torch._C._is_torch_function_mode_enabled():
@@ -100,9 +100,9 @@ def is_plain_backward(dy: torch.Tensor, skip: torch.Tensor | None) -> bool:
 
 
 def lazy_copy(x: torch.Tensor) -> torch.Tensor:
-    """It shares x's memory until either is written to. A leaf's memory may be another library's."""
+    """A copy-on-write clone. A leaf is copied at once, since another library may own its memory."""
     if x.grad_fn is None and x.requires_grad:
-        return x  # PyTorch lets no one change it
+        return x  # PyTorch forbids in-place changes to such a leaf
     if x.grad_fn is not None:
         with contextlib.suppress(RuntimeError):  # as for memory that oneDNN has allocated
             return torch._lazy_clone(x)
@@ -130,8 +130,8 @@ def uncorrected_adam(
     epsilon: float,
 ) -> None:
     """w -= step_size * m / (sqrt(v) + epsilon), for `state` of m, v and perhaps v's maximum."""
-    # PyTorch puts epsilon after its bias correction and Keras before. At a step this late its
-    # corrections are exactly 1, so the caller can apply Keras'.
+    # PyTorch adds epsilon after its bias correction, and Keras before. A huge step count makes
+    # PyTorch's corrections exactly 1, so the caller can fold Keras' into `step_size`.
     late = torch.full((), 1e12, dtype=torch.float32, device=weights[0].device)
     torch._fused_adam_(
         *(weights, gradients, state[0], state[1], state[2] if len(state) > 2 else []),
@@ -147,8 +147,8 @@ def uncorrected_adam(
 
 
 def batch_norm(x: Any, gamma: Any, beta: Any, mean: Any, variance: Any, epsilon: float) -> Any:
-    """With no mean it trains, and also gives the batch's mean and 1 / deviation."""
+    """PyTorch's batch norm. With `mean=None` it trains, and adds the mean and 1 / deviation."""
     arguments = x, gamma, beta, mean, variance, mean is None, 0.0, epsilon
-    if x.is_cpu:  # where there is nothing to choose from
+    if x.is_cpu:  # a CPU has only one implementation
         return torch.native_batch_norm(*arguments)
     return torch._batch_norm_impl_index(*arguments, torch.backends.cudnn.enabled)[:3]

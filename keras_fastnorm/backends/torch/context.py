@@ -74,11 +74,11 @@ def watcher_of_all() -> str:
 
 
 def unsupported(node: Node, here: Context) -> str:
-    """What only Keras' own ops can be trusted with."""
+    """Why this node must run Keras' own ops in this context, or an empty string."""
     if getattr(node.op, "synchronized", False):
         return "synchronized across replicas"
     if here.compiled and isinstance(node.op, Attention):
-        return here.compiled  # which fuses it in its own way
+        return here.compiled  # the compiler has its own fused attention
     if compat.is_autocasting() and not isinstance(node.op, BatchNorm):
         return "torch.autocast is on"
     return "an empty batch" if 0 in node.inputs[0].shape else here.unusual

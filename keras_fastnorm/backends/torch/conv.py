@@ -1,4 +1,4 @@
-"""Keras' own choice of PyTorch's ops for a convolution, with fewer copies and little Python."""
+"""A 2D convolution by the same PyTorch ops as Keras, with fewer copies and little Python."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def _convolved(op: Conv, x: Any, kernel: Any, bias: Any) -> Any:
 
 
 class _Arranged(torch.autograd.Function):
-    """Casts and transposes in one copy, each way. Autograd would take two on the way back."""
+    """Casts and transposes a kernel in one copy each way. Autograd's backward would take two."""
 
     @staticmethod
     def forward(ctx: Any, kernel: Any, depthwise: bool, dtype: torch.dtype) -> Any:

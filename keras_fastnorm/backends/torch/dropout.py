@@ -1,4 +1,4 @@
-"""PyTorch draws a dropout mask itself, one number after another, and we keep a bit for each."""
+"""PyTorch's generator is sequential, so PyTorch draws each dropout mask, and we keep it as bits."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from keras_fastnorm.ops.tensors import Shape
 def _draw(layer: Any, shape: Shape) -> torch.Tensor:
     keep, generator = 1.0 - layer.rate, attention_api.torch_generator(layer)
     mask = torch.empty(shape, dtype=torch.bool, device="cpu")
-    # A number and a tensor draw different masks, and Keras passes a tensor to its own generator.
+    # A float and a tensor `p` draw different masks, and with a generator Keras passes a tensor.
     mask.bernoulli_(
         keep if generator is None else torch.tensor(keep, device="cpu"), generator=generator
     )

@@ -1,4 +1,4 @@
-"""Puts an op's launches under autograd and the compiler."""
+"""Wraps an op's launches in autograd functions, and in custom ops for `torch.compile`."""
 
 import ast
 import functools
@@ -16,8 +16,8 @@ from keras_fastnorm.ops.kernels import Withdrawn
 
 # (name, inputs, outputs, attributes) runs a kernel, which writes into the outputs.
 Call = Callable[[str, Sequence[Any], Sequence[Tensor], Attributes], None]
-Runs = tuple[Run, Run]  # a way to run launches at once, and the same as an op for a compiler
-# An attribute of a gradient that only the op which gets it next can see, and so may overwrite.
+Runs = tuple[Run, Run]  # (eager, as a custom op for `torch.compile`)
+# Marks a gradient that only the next backward op can see, so that op may overwrite it.
 _PRIVATE = "_keras_fastnorm_private"
 
 
@@ -84,7 +84,7 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Any, *others: Any) -> tuple[Any, ...]:
-        op, saved = ctx.op, ctx.saved_tensors  # once, as checkpointing demands
+        op, saved = ctx.op, ctx.saved_tensors  # checkpointing allows only one read
         skip, count = others[-1] if op.accumulates else None, len(ctx.needs_input_grad)
         if dy is None:
             if skip is None:
@@ -99,7 +99,7 @@ class _Eager(torch.autograd.Function):
             else:
                 if op.prologue is not None and found[0] is not None:
                     found[0].__dict__[_PRIVATE] = True
-        if found is None:  # by ops that can be differentiated again, mapped over a batch, or traced
+        if found is None:  # plain ops, which can be differentiated again, vmapped or traced
             with keras.device(str(dy.device)):
                 found = launches.backward(op, run_plainly, saved, up)
         return (None, None, *found, *[None] * count)[:count]
@@ -111,7 +111,7 @@ _eager = compat.quick_apply(_Eager)
 def pullback(function: Callable[..., Any], sources: Sequence[Tensor], dy: Tensor) -> Any:
     again = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Views, so that no gradient counts a path from one of these to another.
+        # Fresh views, so that if one source depends on another, its gradient isn't counted twice.
         sources = [
             x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in sources
         ]
@@ -140,7 +140,7 @@ def with_gradient(function: Any, gradient: Any, x: Tensor, scale: Tensor) -> Any
 
 
 def _as_an_op(name: str, call: Call) -> Run:
-    """A compiler can't see into a kernel, so it gets each launch as an op that changes nothing."""
+    """Registers a functional custom op that runs any launch, since a compiler can't trace one."""
 
     def empty(like: Tensor, sizes: list[int], ranks: list[int], dtypes: str) -> list[Tensor]:
         rest, kinds = iter(sizes), map(_DTYPES.get, dtypes.split())

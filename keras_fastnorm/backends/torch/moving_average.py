@@ -13,7 +13,7 @@ from keras_fastnorm.ops.moving_average import MovingAverage, Update
 
 
 class InverseDeviation(NamedTuple):
-    """A variance as PyTorch's norm gives it. All of a step's are turned back in the same ops."""
+    """1 / sqrt(variance + epsilon), from PyTorch's norm. `variances` converts many at once."""
 
     values: Any
     epsilon: float
@@ -25,7 +25,7 @@ def variances(given: Sequence[Any]) -> list[Any]:
         return list(given)
     found = compat.foreach.pow([each.values for each in inverses], -2.0)
     compat.foreach.sub_(found, [each.epsilon for each in inverses])
-    compat.foreach.abs_(found)  # rounding can leave a constant channel's just below zero
+    compat.foreach.abs_(found)  # rounding can make a constant channel's variance negative
     rest = iter(found)
     return [next(rest) if each.__class__ is InverseDeviation else each for each in given]
 
@@ -42,7 +42,7 @@ def forward(op: MovingAverage, *inputs: Any) -> Sequence[Any]:
 
 
 def _move(group: list[Update]) -> None:
-    """Moves each channel whose statistics are finite."""
+    """Updates the moving statistics, in each channel whose batch statistics are finite."""
     variables = [each.layer.moving_mean for each in group]
     variables += [each.layer.moving_variance for each in group]
     values, means = keras_api.values_of(variables), [each.mean for each in group]

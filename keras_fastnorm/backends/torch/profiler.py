@@ -24,7 +24,7 @@ class TorchProfiler(Profiler):
         finally:
             self.is_on = False
         events = profile.events()
-        # An op that makes no node shows the number that the next one will take.
+        # An op with no backward node shares the next op's sequence number, so the last one wins.
         forward = {
             e.sequence_nr: e for e in events if not _lineage(e)[-1].name.startswith(_BACKWARD)
         }
@@ -43,7 +43,7 @@ class TorchProfiler(Profiler):
 
 
 def _lineage(event: Any) -> list[Any]:
-    """The event and those around it, as far as a backward node."""
+    """The event and its ancestors, up to the first backward node."""
     found = [event]
     while found[-1].cpu_parent is not None and not found[-1].name.startswith(_BACKWARD):
         found.append(found[-1].cpu_parent)

@@ -1,7 +1,7 @@
 """An optimizer's update by PyTorch's fused and `foreach` ops.
 
-Adam takes one fused pass. Lamb, which Keras runs one variable at a time, takes `foreach` ops.
-For the other rules Keras' own code already does.
+Adam takes one fused pass. Lamb, which Keras runs one variable at a time, takes `foreach` ops. Keras
+already uses `foreach` ops for the other rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ Tensors = list[torch.Tensor]
 
 
 def _adam(o: Any, rule: Rule, rate: Any, w: Tensors, g: Tensors, state: list[Tensors]) -> None:
-    step_size = rule.coefficients(rate)[-1]  # with both corrections in it, as Keras has them
+    step_size = rule.coefficients(rate)[-1]  # includes both of Keras' bias corrections
     compat.uncorrected_adam(w, g, state, step_size, o.beta_1, o.beta_2, o.epsilon)
 
 
@@ -43,7 +43,7 @@ def _lamb(o: Any, rule: Rule, rate: Any, w: Tensors, g: Tensors, state: list[Ten
     each.sub_(w, u)
 
 
-# Keyed as `update_rules` is.
+# Keyed by `update_step`, so that subclasses that inherit it are found too.
 _UPDATES: dict[Any, Callable[..., None]] = {
     keras.optimizers.Adam.update_step: _adam,
     keras.optimizers.Lamb.update_step: _lamb,
@@ -86,12 +86,12 @@ def has_repeats(step: Step) -> bool:
 
 
 def unsupported_tensors(step: Step) -> str:
-    """All or none: Keras computes its scalars in the dtype of the first variable that it gets."""
+    """Why the step can't be fused. It is never split: Keras takes its dtype from one variable."""
     weights = keras_api.values_of(step.variables)
     if weights[0].device.type not in ("cpu", "cuda"):
         return f"no fused ops on {weights[0].device.type}"
     plain = _are_plain(step.gradients, weights)
-    return "" if plain else "not all are dense float32 tensors of one shape on one device"
+    return "" if plain else "not all its tensors are dense float32, alike in shape, on one device"
 
 
 def _are_plain(gradients: Sequence[Any], weights: Tensors) -> bool:
@@ -108,7 +108,7 @@ def _are_plain(gradients: Sequence[Any], weights: Tensors) -> bool:
 
 
 def all_finite(gradients: Sequence[Any], stock: Callable[[Sequence[Any]], Any]) -> Any:
-    """In a few launches, where Keras has several for each gradient."""
+    """Whether all gradients are finite, in a few launches. Keras takes several for each."""
     given = [g for g in gradients if g is not None and 0 not in g.shape]
     if not given or torch.compiler.is_compiling() or not _are_plain(given, given):
         return stock(gradients)

@@ -54,7 +54,7 @@ def whole_step(native: bool, step: Step) -> str | None:
 
 
 def _launch(native: bool, step: Step, rate: Any, passes: bool, averages: bool = False) -> None:
-    """With `passes` it also unscales, clips and decays."""
+    """Updates the variables in one call. With `passes`, it also unscales, clips and decays."""
     optimizer = step.optimizer
     pairs = zip(step.gradients, step.variables, keras_api.values_of(step.variables), strict=True)
     filled = [(g, variable, w) for g, variable, w in pairs if 0 not in w.shape]
@@ -100,7 +100,7 @@ def _passes(
     torch.autograd.graph.increment_version([*weights, *averages, *state])
 
 
-# What a compiler gets.
+# The same function as a custom op, for `torch.compile`.
 _op = torch.library.custom_op(
     "keras_fastnorm::update", _passes, mutates_args=("weights", "averages", "state")
 )
@@ -114,7 +114,7 @@ def _averaging(optimizer: keras.Optimizer) -> tuple[Any, Any]:
 
 
 def _vector(values: Sequence[Any], device: torch.device) -> Any:
-    """Made on the device, since a copy from the host would wait for all earlier work."""
+    """Stacks scalars on the device, since a copy from the host would wait for earlier work."""
     options = {"dtype": torch.float32, "device": device}
     return torch.stack(
         [

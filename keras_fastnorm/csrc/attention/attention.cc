@@ -40,8 +40,8 @@ struct Block {
   int first, count;  // of the queries
 };
 
-// The blocks that share a key head are dealt to its `parts` in turn. Their number follows from the
-// shape alone, since each part has its own sums for dk and dv.
+// The query blocks of one key head are dealt round-robin to `parts` tasks. That number depends on
+// the shape alone, since each part has its own sums for dk and dv.
 struct Tasks {
   const Attention& a;
   const Cut queries = Cut::at_most(a.q.tokens, kBlockQueries, kRowUnit);
@@ -62,7 +62,7 @@ struct Tasks {
   }
 };
 
-// The softmax of one block's scores, short of its division.
+// The softmax of one block's scores, before the division by each row's sum.
 class Scores {
  public:
   Scores(const Attention& a, MatrixView keys, Memory& memory)
@@ -90,7 +90,7 @@ class Scores {
 
   MatrixView queries() const { return {queries_, spread(a_.q.width)}; }
   MatrixView weights() const { return {data, stride}; }
-  // Among all scores, of a row's first key.
+  // The index of row i's first score in the whole [batch, heads, queries, keys] tensor.
   int64_t index(int i) const {
     const int64_t head = block_.sample * a_.q.heads + block_.head;
     return (head * a_.q.tokens + block_.first + i) * a_.k.tokens;
@@ -108,7 +108,7 @@ class Scores {
   }
 
  private:
-  // Fills `seen_`, and gives a range that holds all the keys in it.
+  // Fills `seen_`, and returns a range that holds every key that some query of the block sees.
   Range apply_masks() {
     const int keys = a_.k.tokens;
     uint8_t* const by_any = seen_ + kBlockQueries * stride;
@@ -130,7 +130,7 @@ class Scores {
     return {found.begin / Packed::kUnit * Packed::kUnit, found.end};
   }
 
-  // Returns false if the keys outside the range count too, as they do for a query that sees none.
+  // Exponentiates the scores of `keys`. False if other keys count too, as when a query sees none.
   bool exponentiate(Range keys) {
     const SoftmaxLoops& loops = active_isa().softmax;
     const bool is_whole = keys.size() == a_.k.tokens || a_.zeroes_unseen;

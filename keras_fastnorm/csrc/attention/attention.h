@@ -18,7 +18,7 @@ struct Heads {
   }
 };
 
-// [batch, heads, queries, keys], with a stride of 0 where it is repeated.
+// [batch, heads, queries, keys], with a stride of 0 along each broadcast axis.
 template <class T>
 struct OverScores {
   const T* data = nullptr;
@@ -40,7 +40,7 @@ struct Attention {
   bool causal, zeroes_unseen;
 };
 
-// Either the first three have data, or `dscores` does. That is the gradient of the biased scores.
+// Either dq, dk and dv have data, or `dscores` does: the gradient of the scores after the bias.
 struct AttentionGradients {
   Heads dq, dk, dv;
   float* dscores;

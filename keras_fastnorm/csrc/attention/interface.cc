@@ -42,7 +42,7 @@ class Checked {
     }
   }
 
-  // Tensors that are laid out as q, k and v are. Their names start with the prefix.
+  // Checks three tensors that are shaped as q, k and v. Errors put `prefix` before their names.
   std::array<Heads, 3> read(const fastnorm_tensor* first, const fastnorm_tensor* second,
                             const fastnorm_tensor* third, const std::string& prefix) const {
     if (joined_.empty()) {
@@ -112,7 +112,7 @@ class Checked {
     return found;
   }
 
-  Shape joined_;  // of the one tensor that holds all three, if there is one
+  Shape joined_;  // the packed QKV tensor's shape, if there is one
   std::optional<Noise> noise_;
 };
 

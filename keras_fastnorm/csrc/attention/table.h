@@ -21,11 +21,11 @@ struct ScoreRow {
 struct SoftmaxLoops {
   // scores = seen ? scores * scale + bias : fill. Returns the largest.
   float (*prepare)(const ScoreRow&);
-  // After that, scores = exp(scores - shift). Returns their sum.
+  // After `prepare`: scores = exp(scores - shift). Returns their sum.
   float (*exponentiate)(const ScoreRow&, float shift);
-  // After that, scores *= inverse_sum * factors. They are then the weights of the values.
+  // After `exponentiate`: scores *= inverse_sum * factors, which gives the attention weights.
   void (*normalize)(const ScoreRow&, float inverse_sum);
-  // As that, and turns the weights' gradient into `factor` times that of the prepared scores.
+  // Does `normalize`, and turns the weights' gradient into `factor` times the prepared scores'.
   void (*backward)(const ScoreRow&, float inverse_sum, float factor, float* gradient);
 };
 

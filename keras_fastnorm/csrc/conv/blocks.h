@@ -13,14 +13,14 @@ namespace fastnorm {
 // A multiple of every instruction set's panel width.
 constexpr int kColumnUnit = 2 * kMaxLanes;
 
-// At least `pieces`, and more if there would be a thread with no task. Each piece makes `tasks`. No
-// sum may depend on such a cut.
+// Cuts `size` into at least `pieces`, each of which makes `tasks` tasks, and into more if a thread
+// would be idle. The cut follows the thread count, so no sum's order may depend on it.
 inline Cut for_all_threads(int64_t size, int64_t pieces, int64_t unit, int64_t tasks) {
   return {size, std::max(pieces, ceil_div(thread_count(), tasks)), unit};
 }
 
 // Weights seen as [planes, rows, columns, channels, filters], for each group. Other strides flip,
-// thin and transpose them, which turns an input gradient into convolutions.
+// subsample and transpose them, which turns an input gradient into convolutions.
 struct Weights {
   const float* data;
   int64_t plane_stride, row_stride, column_stride, channel_stride, filter_stride, group_stride;
@@ -37,7 +37,7 @@ struct Weights {
   }
 };
 
-// What `pack` makes of the weights, in `size` floats: kept from an earlier call, or else in `own`.
+// The packed weights, in `size` floats: from the cache if there is one, and else packed into `own`.
 // `method` tells apart the ways to pack the same weights.
 template <class Pack>
 const float* packed(const Conv& conv, const Weights& w, int method, int64_t size, Scratch& own,
@@ -62,11 +62,11 @@ struct Cursor {
         plane(index / width / height % depth),
         row(index / width % height),
         column(index % width) {}
-  // Through a convolution's outputs.
+  // Steps through a convolution's output pixels.
   Cursor(const Conv& conv, int64_t pixel)
       : Cursor(conv.planes.outputs, conv.rows.outputs, conv.columns.outputs, pixel) {}
 
-  // Calls visit(how many came before, how many there are) for the next `count`, a row at a time.
+  // Advances `count` pixels, and calls visit(pixels done, length) for each run within one row.
   template <class Visit>
   void for_each_run(int64_t count, Visit visit) {
     for (int64_t done = 0, length; done < count; done += length) {
@@ -80,7 +80,7 @@ struct Cursor {
   }
 };
 
-// Notes whether all the sums that tasks show it are finite, while they are in the cache.
+// Records whether all sums are finite. Tasks `show` it their sums while those are in the cache.
 class FiniteCheck {
  public:
   explicit FiniteCheck(bool needed) : needed_(needed) {}

@@ -17,7 +17,7 @@ namespace {
 // and the result multiplied by it. That is exact down to 1e-30, and leaves the sums room.
 constexpr float kHeadroom = 0x1p24f;
 
-// The direct method runs the prologue again for each tap that reads it.
+// Materializes a costly prologue first, where the direct method would run it again for each tap.
 template <class Body>
 void with_cheap_prologue(const Conv& conv, const Source& x, Body body) {
   const bool often = conv.taps() * conv.pixels() > 2 * conv.input_pixels();
@@ -95,7 +95,7 @@ void convolve(const Conv& conv, const Source& source, const Weights& weights, co
 // One tap of a window as a window of its own, without the outputs for which it reads padding.
 struct SingleTap {
   Window window;
-  int first = 0;  // of those that are left
+  int first = 0;  // the first output that reads no padding
 
   SingleTap(const Window& w, int64_t tap) {
     while (first < w.outputs && !w.has(w.input(first, tap))) ++first;
@@ -105,7 +105,7 @@ struct SingleTap {
   }
 };
 
-// Each tap goes by itself, so that an infinite dy meets none of the padding's zeros.
+// Computes each tap separately, so that an infinite dy is never multiplied by a padding zero.
 void weight_gradient_with_headroom(const Conv& conv, const Source& x, const float* dy,
                                    float* dweights) {
   const int64_t filters = conv.all_filters(), size = conv.channels * filters;
@@ -174,7 +174,7 @@ void phase_gradient(const Conv& conv, const Source& dy, const Weights& w, const 
   convolve(back, dy, flipped, nullptr, some);
 }
 
-// At a stride of 1, a convolution is the input gradient of this one, whose taps are reversed.
+// The convolution whose input gradient, with the taps reversed, equals `conv`. Needs stride 1.
 Conv adjoint(const Conv& conv) {
   const auto reversed = [](const Window& w) { return Phase(w, 0).window; };
   return {conv.images,           conv.filters,        conv.channels,
@@ -187,7 +187,7 @@ bool prefers_adjoint(const Conv& conv) {
   return !strided && conv.groups == 1 && conv.filters < kMaxLanes && scatter::pays(adjoint(conv));
 }
 
-// From the weights of `conv`, or their gradient, to those of its adjoint.
+// Turns the weights of `conv`, or their gradient, into those of its adjoint.
 void reverse_weights(const Conv& conv, const float* from, float* to) {
   for (int64_t tap = conv.taps() - 1; tap >= 0; --tap) {
     float* own = to + tap * conv.channels * conv.filters;
@@ -260,7 +260,7 @@ void conv_weight_gradient(const Conv& conv, const Source& source, const float* d
     if (dbias) sum_channels({conv.pixels(), conv.all_filters(), 1}, dy, dbias);
     return;
   }
-  // These sum dy on their way, at no cost.
+  // Both methods also sum dy into dbias, at no extra cost, so they need a buffer for it.
   std::vector<float> unwanted(dbias ? 0 : conv.all_filters());
   const auto method = winograd::pays(conv) ? winograd::weight_gradient : direct::weight_gradient;
   with_cheap_prologue(conv, source, [&](const Source& x) {

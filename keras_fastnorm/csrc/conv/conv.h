@@ -15,8 +15,8 @@ struct Conv {
   int channels, filters;  // of one group
   Window planes, rows, columns;
   int groups = 1;
-  const RoundedTile* tile = nullptr;  // if its products may be rounded
-  fastnorm_panels* panels = nullptr;  // if its weights never change
+  const RoundedTile* tile = nullptr;  // set if products may round to bfloat16
+  fastnorm_panels* panels = nullptr;  // a cache, set if the weights never change
 
   int64_t pixels() const { return images * planes.outputs * rows.outputs * columns.outputs; }
   int64_t input_pixels() const { return images * planes.inputs * rows.inputs * columns.inputs; }

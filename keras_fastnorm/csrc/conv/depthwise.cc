@@ -1,5 +1,5 @@
-// Each of the three is one pass over memory. Padding is never made: pixels at an edge just have
-// fewer taps.
+// The output and both gradients each take one pass over memory. Padding is never materialized:
+// pixels at an edge just have fewer taps.
 #include "conv/depthwise.h"
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace {
 // Along one axis: `count` targets, a fixed step apart, that use the same kernel positions.
 struct Span {
   int first, count;
-  std::vector<int> positions, sources;  // the latter are the first target's
+  std::vector<int> positions, sources;  // `sources` are those that the first target reads
 };
 
 struct Axis {
@@ -31,7 +31,7 @@ struct Axis {
         target_step(transposed ? w.stride : 1),
         source_step(transposed ? 1 : w.stride) {}
 
-  // The span of that target alone. It reuses the span's memory.
+  // Fills `span` for this one target, reusing its memory.
   void find(int target, Span& span) const {
     span.first = target, span.count = 1;
     span.positions.clear(), span.sources.clear();
@@ -115,7 +115,7 @@ class Strips {
     return std::max(std::min(kTaskPixels / width(), kTaskElements / row), rows / kMaxTasks) + 1;
   }
 
-  // Returns the source that is worth fetching beside them.
+  // Fills `taps` for one strip, and returns the source address that is worth prefetching.
   const float* find_taps(int64_t row, const Span& down, const Span& across, Lines* lines,
                          std::vector<Tap>* taps) const {
     const int64_t top = row / rows_.targets * rows_.sources, channels = source_.channels();
@@ -159,7 +159,7 @@ void convolve(const Conv& conv, const Source& source, bool transposed, const flo
       });
 }
 
-// With several filters for each channel, they each get a copy of it.
+// With a depth multiplier, repeats each channel of x once for each of its filters.
 template <class Body>
 void with_a_channel_for_each_filter(const Conv& conv, const Source& x, Body body) {
   if (conv.filters == 1) return body(x);

@@ -1,5 +1,4 @@
-// A convolution whose groups have one channel each, over rows and columns. These take no empty
-// tensor.
+// A convolution whose groups have one channel each, over rows and columns. No tensor may be empty.
 #pragma once
 
 #include "conv/conv.h"

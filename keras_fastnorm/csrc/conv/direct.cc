@@ -1,5 +1,5 @@
-// y = patches * weights, and dweights = patches^T * dy. A task copies a few patches at a time
-// into a block that fits the cache, so they are never made whole.
+// y = patches * weights, and dweights = patches^T * dy. A task copies a few patches at a time into
+// a block that fits the cache, so the im2col matrix is never materialized.
 #include "conv/direct.h"
 
 #include "conv/blocks.h"
@@ -12,17 +12,17 @@ namespace {
 
 constexpr int64_t kBlockPixels = 192, kBlockRows = 192;
 
-// Whether its weights take longer to read than to use. Each task then packs its own as it goes.
-// With no patches to copy again for each task, that already pays for much smaller weights: panels
-// that one thread packs for all have to travel between their caches.
-// Weights that are kept need no packing, so the threads split whichever operand is larger.
+// Whether reading the weights costs more than using them. Tasks then split the filters, and each
+// packs its own weights. A pointwise convolution has no patches to copy again for each task, so
+// there this pays for much smaller weights too: shared panels must travel between cores' caches.
+// Cached weights need no packing, so the threads split whichever operand is larger.
 bool has_few_pixels(const Conv& conv) {
   const int64_t images = conv.pixels() * (conv.channels + conv.filters);
   const int64_t least = !is_pointwise(conv) ? 2 * images : conv.panels ? images : images / 8;
   return conv.pixels() <= 256 && conv.patch() * conv.filters > least;
 }
 
-// To fetch images that the last layer has left in the cache would only slow the product down.
+// Whether x and y are small enough to be in the cache already, where prefetches only cost time.
 bool is_in_cache(const Conv& conv) {
   return conv.groups * conv.pixels() * (conv.channels + conv.filters) < 3 << 16;
 }
@@ -31,21 +31,21 @@ void multiply(const Conv& conv, const Product& product) {
   (conv.tile ? conv.tile->multiply : active_isa().gemm.multiply)(product);
 }
 
-// The first rows are needed too soon to be worth fetching.
+// A region without its first rows, which are needed too soon to be worth prefetching.
 Region later_rows(Region all) {
   constexpr int kSkip = 2 * kRowUnit;
   if (all.rows <= kSkip) return {};
   return {all.data + kSkip * all.stride, all.stride, all.rows - kSkip, all.width};
 }
 
-// Asks a product to fetch what a source will read next.
+// Has a product prefetch what the source will read next.
 void fetch_inputs(const Source& x, int64_t pixel, int count, int64_t left, int width, Product& p) {
   p.ahead[0] = {x.x(pixel) + left, x.channels(), count, width};
   if (x.residual(0)) p.ahead[2] = {x.residual(pixel) + left, x.channels(), count, width};
 }
 
-// One group's outputs. A task takes a run of blocks of pixels, and a band of filters. No output
-// depends on that cut, so it may follow the number of threads, unless their moments are taken.
+// Computes one group's outputs. A task takes a run of pixel blocks and a band of filters. No output
+// depends on that cut, so it may follow the thread count, unless the epilogue takes moments.
 class Forward {
  public:
   Forward(const Conv& conv, const Source& x, const Outputs& y, int group, FiniteCheck& check)
@@ -90,7 +90,7 @@ class Forward {
 
  private:
   static int64_t tasks() { return 8 * thread_count(); }
-  // A few blocks leave a thread idle for long, unless each thread gets as many.
+  // Cuts pixels into blocks, a multiple of the thread count, so that no thread idles at the end.
   static Cut cut_pixels(int64_t pixels, int64_t tasks, int64_t threads) {
     const int64_t blocks = ceil_div(pixels, std::clamp<int64_t>(pixels / tasks, 48, kBlockPixels));
     return Cut(pixels, blocks < threads ? blocks : blocks / threads * threads, kRowUnit);
@@ -101,7 +101,7 @@ class Forward {
     return Cut(filters, pieces, kColumnUnit);
   }
 
-  // Of a block's panels. How the columns are cut changes no panel's place.
+  // The offset of a block's panels. It doesn't depend on how the columns are cut.
   int64_t panel_offset(int64_t depth, int64_t column) const {
     return depths_.begin(depth) * width_ + columns_.begin(column) * depths_.width(depth);
   }
@@ -122,7 +122,7 @@ class Forward {
     }
   }
 
-  // Of a block's panels; or of the weights that `pack` reads, where they lie as one matrix.
+  // What to prefetch for a block: its panels, or else its unpacked weights, if they form a matrix.
   Region region(const Weights& weights, int64_t depth, int64_t column) const {
     if (panels_)
       return {panels_ + panel_offset(depth, column), 0, 1,
@@ -219,7 +219,7 @@ class Forward {
   const Cut pixels_, columns_, runs_, bands_;
   const int64_t width_;
   const bool in_place_;            // whether all pixels of y are one stride apart
-  const float* panels_ = nullptr;  // unless each task packs its own
+  const float* panels_ = nullptr;  // null if each task packs its own
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ const RoundedTile* read_tile(const char* name) {
   reject(std::string("This CPU has no tile named '") + name + "'.");
 }
 
-// A convolution from its tensors' shapes. A transposed one's is that from y to x.
+// Checks the shapes and builds a Conv. For a transposed layout, it is the convolution from y to x.
 Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, Shape y) {
   const fastnorm_conv& c = given(given_conv, "conv");
   const std::string shapes = describe(x) + ", " + describe(weights) + " and " + describe(y);
@@ -36,14 +36,15 @@ Conv read_conv(const fastnorm_conv* given_conv, Shape x, const Shape& weights, S
   check(weights.size() == x.size() && x[0] == y[0] && weights[axes] > 0);
   for (size_t i = 0; i < axes; ++i) {
     check(weights[i] == c.axes[i].kernel);
-    if (c.axes[i].stride > 1 && c.axes[i].dilation > 1) reject("Expected a stride or a dilation.");
+    if (c.axes[i].stride > 1 && c.axes[i].dilation > 1)
+      reject("Expected an axis to have a stride or a dilation. Received: both");
   }
   const bool depthwise = c.layout == FASTNORM_DEPTHWISE;
   const int64_t groups = depthwise ? x.back() : x.back() / weights[axes];
   check(groups > 0 && y.back() % groups == 0 && (groups == 1 || c.layout != FASTNORM_TRANSPOSED));
   check(weights[axes] * (depthwise ? 1 : groups) == x.back() &&
         weights.back() == y.back() / (depthwise ? groups : 1));
-  // Planes that don't meet are images.
+  // If the kernel doesn't span planes, each plane can be treated as an image of its own.
   if (windows[0].is_plain()) x[0] = element_count({x[0], windows[0].inputs}), windows[0] = {};
   return {x[0],
           static_cast<int>(x.back() / groups),

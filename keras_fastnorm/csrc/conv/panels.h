@@ -8,7 +8,7 @@
 #include "core/scratch.h"
 
 struct fastnorm_panels {
-  // `pack` fills new memory of this size the first time that a key is asked for.
+  // The packed weights for a key. On a miss, `pack` fills `size` new floats.
   template <class Pack>
   const float* find(const std::vector<int64_t>& key, int64_t size, Pack pack) {
     const std::lock_guard<std::mutex> lock(mutex_);

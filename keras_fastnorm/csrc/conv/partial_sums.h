@@ -48,7 +48,7 @@ class PartialSums {
   const Scratch others_;
 };
 
-// Enough parts for kTasks tasks, if each still has `least` items to pay for its own sums.
+// Cuts items into enough parts for kTasks tasks, but keeps at least `least` items in each.
 inline Cut parts_of(int64_t items, int64_t least, int64_t tiles) {
   constexpr int64_t kTasks = 32;
   return Cut(items, std::clamp<int64_t>(items / least, 1, ceil_div(kTasks, tiles)), 1);

@@ -8,7 +8,7 @@
 
 namespace fastnorm {
 
-// Whether x is its own patches.
+// Whether it is 1x1 with no stride or padding, so that x already is the matrix of patches.
 inline bool is_pointwise(const Conv& conv) {
   return conv.planes.is_plain() && conv.rows.is_plain() && conv.columns.is_plain();
 }
@@ -18,7 +18,7 @@ class Patches {
  public:
   Patches(const Conv& conv, const Source& x, int group, int64_t begin, int64_t end)
       : conv_(conv), x_(x), left_(int64_t{group} * conv.channels), stride_(spread(end - begin)) {
-    // A kernel's whole row lies side by side in x, unless there are gaps, or a prologue.
+    // A kernel row's inputs are contiguous in x, unless there are groups, dilation or a prologue.
     const bool rows = conv.groups == 1 && conv.columns.dilation == 1 && x.is_plain();
     const int64_t longest = int64_t{rows ? conv.columns.kernel : 1} * conv.channels;
     for (int64_t at = begin; at < end; at += runs_.back().length) {
@@ -60,7 +60,7 @@ class Patches {
     int length;
   };
 
-  // An image's runs are a few floats long, and a call to memcpy would take longer than the copy.
+  // With few channels a run is a few floats, and a call to memcpy would outlast the copy.
   static void copy_floats(const float* from, int64_t size, float* to) {
     constexpr int kPiece = 8;
     if (size < kPiece) {
@@ -84,7 +84,7 @@ class Patches {
     for (int64_t i = 0; i < pixels; ++i) std::fill_n(to + i * stride_, run.length, 0.f);
   }
 
-  // These copy one run for each of some pixels in a row, with zeros beyond the line's ends.
+  // copy_along and read_along copy one run for `pixels` outputs in a row, with zeros as padding.
 
   void copy_along(const Run& run, int64_t line, int64_t column, int pixels, float* to) const {
     const int64_t channels = x_.channels(), size = conv_.columns.inputs * channels;

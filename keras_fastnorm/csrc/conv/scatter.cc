@@ -37,7 +37,7 @@ struct Slices {
 void add_patches(const Conv& conv, const Cursor& at, int count, MatrixView patches, int64_t first,
                  int64_t last, float* dx) {
   const Window &planes = conv.planes, &rows = conv.rows, &columns = conv.columns;
-  // Without gaps, a kernel's whole row lies side by side in dx.
+  // Without dilation, a kernel row's inputs are contiguous in dx.
   const int64_t channels = conv.channels, run = columns.dilation == 1 ? columns.kernel : 1;
   for (int64_t tap = 0; tap < conv.taps(); tap += run) {
     const Cursor own(planes.kernel, rows.kernel, columns.kernel, tap);
@@ -76,7 +76,7 @@ bool input_gradient(const Conv& conv, const Source& dy, const float* weights, co
   const PackedBlocks packed(conv.filters, columns, [&](int64_t i) {
     return MatrixView{weights + columns.begin(i) * conv.filters, 1, conv.filters};
   });
-  // Both neighbours compute the pixels that reach across a band's edge, so a band is not too thin.
+  // Pixels of dy that reach across a band's edge are computed twice, so bands must not be thin.
   const Slices slices(conv);
   const int64_t total = conv.images * slices.axis.inputs;
   const int64_t most = std::min(conv.pixels() / (2 * kRowUnit), total / (3 * slices.reach() + 1));

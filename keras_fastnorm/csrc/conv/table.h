@@ -16,7 +16,7 @@ struct Strip {
   int count, pixels, channels;
   int source_pixels, target_pixels;  // from each to the next
   int64_t source_step, target_step;  // the same, in floats
-  const float* unread;  // to fetch in step with the first source; no row before has read it
+  const float* unread;  // the source row to prefetch, which no earlier row has read
 };
 
 struct Planes {
@@ -24,11 +24,11 @@ struct Planes {
   int64_t stride;
 };
 
-// Each takes one tile's pixels, row by row, and fetches what lies `later` floats after them.
+// Winograd's transforms of one tile. Pixels are in row order; `later` is the prefetch distance.
 struct WinogradKernels {
   // Writes whole vectors.
   void (*inputs)(const float* const* pixels, int64_t later, int channels, Planes to);
-  // `size` is a number of whole vectors.
+  // `size`, in floats, is a multiple of the vector width.
   void (*weights)(Planes from, int size, Planes to);
   // Adds 0 times the outputs to the one vector `total`, which is NaN once any isn't finite.
   void (*outputs)(Planes from, const float* bias, int64_t later, int filters, float* const* pixels,

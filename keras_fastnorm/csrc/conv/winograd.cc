@@ -28,7 +28,7 @@ class Tiles {
     return conv.images * ceil_div(conv.rows.outputs, 2) * ceil_div(conv.columns.outputs, 2);
   }
 
-  // What `read_inputs` needs to spare.
+  // The floats of scratch memory that `read_inputs` needs.
   static int64_t strip_size(int64_t tiles, int64_t channels) {
     return 4 * (2 * tiles + 2) * spread(channels);
   }
@@ -98,7 +98,7 @@ class Tiles {
   }
 
  private:
-  // Two tiles on, in floats.
+  // The prefetch distance: two tiles, in floats.
   static int64_t later(int64_t pixel) { return 4 * pixel; }
 
   // An image whose pixels are `stride` apart, and the place of a tile in it.
@@ -111,7 +111,7 @@ class Tiles {
     return {1, ceil_div(conv_.rows.outputs, 2), ceil_div(conv_.columns.outputs, 2), tile};
   }
 
-  // For some tiles in a row: x itself, or what they read of it, after its prologue.
+  // The inputs of some tiles in a row: x itself, or the prologue's result for them in `spare`.
   View inputs(const Source& x, const Cursor& at, int tiles, int64_t channel, int channels,
               float* spare) const {
     const int64_t height = conv_.rows.inputs, width = conv_.columns.inputs;
@@ -143,7 +143,7 @@ class Tiles {
   const std::vector<float> zeros_;
 };
 
-// Each plane is the panels of a [channels, filters] matrix.
+// Transforms the weights, and packs each plane as the panels of a [channels, filters] matrix.
 void pack_weights(const Conv& conv, const Weights& weights, Planes to) {
   const GemmLoops& loops = active_isa().gemm;
   const int width = loops.panel_columns;
@@ -182,8 +182,8 @@ bool pays(const Conv& conv) {
          std::min(conv.channels, conv.filters) >= 16 && 5 * ours <= 4 * direct;
 }
 
-// A task takes blocks of tiles, and a band of filters. The first cut may follow the number of
-// threads, unless moments are taken.
+// A task takes blocks of tiles, and a band of filters. The blocks may follow the number of threads,
+// unless moments are taken.
 bool convolve(const Conv& conv, const Source& x, const Weights& weights, const float* bias,
               const Outputs& y) {
   const int64_t channels = conv.channels, total = Tiles::count(conv);

@@ -22,7 +22,7 @@ const T& given(const T* pointer, const char* name) {
   return *pointer;
 }
 
-// Rejects a tensor that is missing, or that can't be real.
+// A tensor's shape. Rejects a null tensor, an invalid shape and missing data.
 Shape shape_of(const fastnorm_tensor* tensor, const char* name);
 int64_t element_count(const Shape& shape);
 

@@ -22,7 +22,7 @@ struct GemmLoops;
 struct Isa {
   const char* name;
   int lanes;
-  // Of `rows` runs of `width` floats, `stride` apart.
+  // Whether `rows` runs of `width` floats, `stride` apart, are all finite.
   bool (*all_finite)(const float* values, int64_t stride, int rows, int width);
   const NormLoops& norm;
   const ConvLoops& conv;

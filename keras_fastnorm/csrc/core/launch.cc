@@ -9,7 +9,7 @@
 namespace fastnorm {
 namespace {
 
-// Such as "2 floats".
+// Describes an attribute for an error message, as in "2 floats".
 std::string describe_values(int type, int64_t count) {
   if (type == FASTNORM_STRING) return "a string";
   if (type != FASTNORM_INTEGERS && type != FASTNORM_FLOATS) return "another type";
@@ -17,7 +17,7 @@ std::string describe_values(int type, int64_t count) {
   return count < 0 ? noun + "s" : std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
-// PyTorch and XLA give large buffers back to the system after each step, so most outputs are fresh.
+// Asks for huge pages: PyTorch and XLA free large buffers each step, so most outputs are fresh.
 void prepare(const fastnorm_tensor* output) {
   const int64_t count = element_count(shape_of(output, "output"));
   const int dtype = output->dtype;
@@ -26,7 +26,7 @@ void prepare(const fastnorm_tensor* output) {
                                                                       : 2));
 }
 
-// To wake a thread would take longer than the work on tensors of this size.
+// Whether the tensors are so small that waking a thread would take longer than the work.
 bool is_small(fastnorm_tensors tensors) {
   int64_t left = 1 << 15;
   for (int64_t i = 0; i < tensors.count && left > 0; ++i)

@@ -32,7 +32,7 @@ class Launch {
   float real(std::string_view name) const { return reals(name, 1)[0]; }
   const char* text(std::string_view name) const;
 
-  // From `activation`, `parameter` and `kink_slopes`, each with the prefix.
+  // Reads the attributes `activation`, `parameter` and `kink_slopes`, each with the prefix.
   fastnorm_activation activation(const std::string& prefix = "") const;
 
   [[noreturn]] void reject_attribute(std::string_view name, const std::string& expected,

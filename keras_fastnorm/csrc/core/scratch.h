@@ -13,7 +13,7 @@ namespace fastnorm {
 
 inline int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
 
-// An odd number of cache lines: rows this far apart spread over the cache's sets.
+// Rounds a row up to an odd number of cache lines, so that rows spread over the cache's sets.
 inline int64_t spread(int64_t size) { return (ceil_div(size, kMaxLanes) | 1) * kMaxLanes; }
 
 // [0, size) in `count` pieces of nearly equal length, a multiple of `unit`.
@@ -43,7 +43,7 @@ inline void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] uin
 #endif
 }
 
-// Uninitialized, and aligned to a cache line.
+// A buffer of floats, uninitialized and aligned to a cache line.
 class Scratch {
  public:
   explicit Scratch(int64_t size = 0) { reserve(size); }
@@ -61,7 +61,7 @@ class Scratch {
   int64_t size_ = 0;
 };
 
-// For use within one task.
+// This thread's scratch buffer. It is valid only until the task ends or calls this again.
 inline float* task_scratch(int64_t size) {
   static thread_local Scratch scratch;
   return scratch.reserve(size);

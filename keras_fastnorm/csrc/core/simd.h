@@ -119,7 +119,7 @@ FASTNORM_INLINE Vec sqrt(Vec v) {
 #endif
 }
 
-// These keep a NaN in v.
+// max, min and clamp that pass on a NaN in v.
 FASTNORM_INLINE Vec at_least(Vec v, Vec low) { return v < low ? low : v; }
 FASTNORM_INLINE Vec at_most(Vec v, Vec high) { return v > high ? high : v; }
 FASTNORM_INLINE Vec clamp(Vec v, float low, float high) {
@@ -165,7 +165,7 @@ FASTNORM_INLINE double sum_lanes(Wide v) {
   return sum;
 }
 
-// The two halves of each lane's product of 64 bits.
+// The low and high 32 bits of each lane's 64-bit product.
 FASTNORM_INLINE void multiply_wide(Bits a, uint32_t b, Bits& low, Bits& high) {
 #if defined(FASTNORM_AVX512)
   const __m512i x = bit_cast<__m512i>(a), y = _mm512_set1_epi32(static_cast<int>(b));
@@ -337,8 +337,8 @@ FASTNORM_INLINE void end_streaming() {
 #endif
 }
 
-// Starts to bring base[index] into the cache. The sum is of integers: it may lie past the end.
-// A `Locality` of 3 asks for the first level, and 2 for the second.
+// Prefetches base[index]. The address is computed as an integer, since it may lie past the end. A
+// `Locality` of 3 asks for the L1 cache, and 2 for L2.
 template <int Locality = 3, class T>
 FASTNORM_INLINE void fetch(const T* base, int64_t index) {
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(T)),

@@ -56,8 +56,8 @@ int this_core() {
 #endif
 }
 
-// A run of a job's tasks. Each core starts on the same one in every job, so that it finds there
-// what it wrote in the last; then it helps with the others.
+// A range of a job's tasks. Each core starts on the same range in every job, so its cache still
+// holds what it wrote in the last job. Then it steals from the other ranges.
 struct alignas(64) Share {
   std::atomic<int64_t> taken{0};
 };
@@ -88,7 +88,7 @@ struct Job {
   }
 };
 
-// Waking a thread takes longer than a small job does, and in a model the next one follows at once.
+// Spins before a sleep: waking a thread outlasts a small job, and in a model the next comes soon.
 template <class Condition>
 void wait_briefly(Condition is_met) {
   const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);

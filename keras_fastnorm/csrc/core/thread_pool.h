@@ -14,7 +14,7 @@ int thread_count();
 void borrow_team(fastnorm_team team);
 void watch_tasks(fastnorm_watcher watcher);
 
-// While one lives, the jobs that this thread starts wake no other.
+// While an Alone exists, this thread runs its parallel_for calls by itself.
 struct Alone {
   Alone();
   ~Alone();

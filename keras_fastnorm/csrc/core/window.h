@@ -18,7 +18,7 @@ struct Window {
   int64_t input(int64_t output, int64_t tap) const {
     return output * stride - before + tap * dilation;
   }
-  // Or -1.
+  // The output that reads this input with this tap, or -1 if there is none.
   int64_t output(int64_t input, int64_t tap) const {
     const int64_t at = input + before - tap * dilation;
     return at >= 0 && at % stride == 0 && at / stride < outputs ? at / stride : -1;
@@ -36,7 +36,7 @@ std::vector<Window> read_windows(const fastnorm_axis* axes, const std::vector<in
 // each axis.
 std::array<fastnorm_axis, 3> axes_of(const Launch& launch);
 
-// The kernels add two sizes in an int.
+// Small enough that the sum of two sizes fits an int.
 constexpr int64_t kLargestSize = (1 << 30) - 1;
 
 }  // namespace fastnorm

@@ -1,4 +1,4 @@
-// Dropout with the ops before it and an add after it, in one pass. Its gradient is itself.
+// Dropout with a prologue and a residual add, in one pass. The same kernel gives its gradient.
 #include "core/thread_pool.h"
 #include "dropout/noise.h"
 #include "fusion/checked.h"

@@ -13,7 +13,7 @@ constexpr int kChains = 2;
 
 FASTNORM_INLINE Vec uniform_of(Bits mantissa) { return bit_cast<Vec>(mantissa | 0x3f800000) - 1.f; }
 
-// The two halves of first + offset in each lane.
+// The low and high 32 bits of first + offset, in each lane.
 FASTNORM_INLINE void count_from(int64_t first, Bits offsets, Bits& low, Bits& high) {
   const uint32_t start = static_cast<uint32_t>(first);
   low = offsets + start;

@@ -8,13 +8,13 @@ namespace fastnorm {
 
 class Noise {
  public:
-  // What `factors` needs beyond its count.
+  // The floats that `spare` needs beyond the count, in `factors`.
   static constexpr int kSlack = kMostExtraFactors + 16;
 
   // For a tensor of `count` elements. It checks what it is given.
   Noise(const fastnorm_noise& noise, int64_t count);
 
-  // Of the elements from `first` on. They lie within `spare`.
+  // The factors (0 or 1 / keep) of `count` elements from `first` on, written within `spare`.
   const float* factors(int64_t first, int count, float* spare) const;
 
  private:

@@ -13,7 +13,7 @@ struct NoiseOperands {
   float rate, keep, scale;
 };
 
-// Writes the factors of the elements in `count` groups, from the group `first` on, and some more.
+// A FactorLoop writes `count` groups of factors from group `first` on, and up to this many more.
 constexpr int kMostExtraFactors = 8 * kMaxLanes;
 using FactorLoop = void (*)(const NoiseOperands&, int64_t first, int count, float* factors);
 

@@ -25,7 +25,7 @@ Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape
     checked = {vector(ops.mean, "mean"), vector(ops.variance, "variance"),
                vector(ops.gamma, "gamma"), vector(ops.beta, "beta"), ops.epsilon};
   }
-  if (ops.residual) checked.residual = floats(ops.residual, "residual", shape, "its partner");
+  if (ops.residual) checked.residual = floats(ops.residual, "residual", shape, "the other term");
   if (ops.activation.name) checked.activation = known_activation(ops.activation);
   return checked;
 }
@@ -37,7 +37,7 @@ int64_t pixels_for_each_gate(const fastnorm_tensor* gate, const Shape& x) {
 float* read_gate(const fastnorm_tensor* tensor, const char* name, const Shape& x,
                  const fastnorm_tensor* gate) {
   if (shape_of(gate, "gate").size() > 2) return floats(tensor, name, x, "x");
-  return floats(tensor, name, {x[0], x.back()}, "x's ends");
+  return floats(tensor, name, {x[0], x.back()}, "x's images and channels");
 }
 
 Source read_source(const fastnorm_prologue* prologue) {

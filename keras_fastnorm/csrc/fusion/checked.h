@@ -1,4 +1,4 @@
-// The C interface's prologues and epilogues, checked.
+// Checks the C interface's prologues and epilogues, and converts them for the kernels.
 #pragma once
 
 #include "core/checks.h"
@@ -10,9 +10,9 @@ namespace fastnorm {
 Shape image_shape(const fastnorm_tensor* tensor, const char* name);
 int64_t pixel_count(const Shape& images);
 
-// For a tensor of this shape.
+// Checks elementwise ops that will be applied to a tensor of this shape.
 Elementwise read_elementwise(const fastnorm_elementwise& ops, const Shape& shape);
-// A gate has a row for each image of x, or for each pixel. `tensor` is to have the gate's shape.
+// A gate has a row for each image of x, or for each pixel. read_gate checks `tensor` against it.
 int64_t pixels_for_each_gate(const fastnorm_tensor* gate, const Shape& x);
 float* read_gate(const fastnorm_tensor* tensor, const char* name, const Shape& x,
                  const fastnorm_tensor* gate);
@@ -21,7 +21,7 @@ inline Shape input_shape(const fastnorm_prologue* prologue) {
   return image_shape(given(prologue, "x").x, "x");
 }
 
-// A gradient that is to be added to another of this shape. It may be null.
+// An epilogue that adds the gradient `skip`, which may be null, to a dx of this shape.
 Elementwise read_skip(const fastnorm_tensor* skip, const Shape& shape);
 
 }  // namespace fastnorm

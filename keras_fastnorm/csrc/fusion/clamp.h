@@ -4,8 +4,8 @@
 
 namespace fastnorm {
 
-// min(max((sum - mean) * scale + offset + residual, low), high). Each pointer is to what belongs to
-// the first sum. The three tables may be read in whole vectors, and the residual lies as the sums.
+// min(max((sum - mean) * scale + offset + residual, low), high). Pointers start at the first sum's
+// entry. The three tables may be read in whole vectors, and the residual has the output's layout.
 struct Clamp {
   const float *mean, *scale, *offset;  // null if the sums stay as they are
   const float* residual;               // may be null

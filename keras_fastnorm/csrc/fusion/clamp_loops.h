@@ -7,7 +7,7 @@
 namespace fastnorm {
 namespace {
 
-// To `n` channels from `channel` on, of pixels that are `stride` apart from `element` on.
+// Each sum holds `n` channels from `channel` on. Pixel i's residual is at `element + i * stride`.
 template <int Pixels>
 FASTNORM_INLINE void apply(const Clamp& c, Vec (&sums)[Pixels], int channel, int n, int64_t element,
                            int64_t stride) {

@@ -32,7 +32,7 @@ class ElementwiseKernel {
   bool is_costly() const { return kernels_.is_costly; }
   // The rows start at channel `left`.
   void run(ElementwiseRows rows, int64_t left) const;
-  // The same work from channel `left` on, if it has that form.
+  // These ops as a Clamp, from channel `left` on. It is empty unless the activation only clamps.
   Clamp as_clamp(int64_t left, const float* residual) const;
 
  private:

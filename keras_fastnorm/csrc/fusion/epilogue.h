@@ -5,7 +5,7 @@
 
 namespace fastnorm {
 
-// An output that becomes elementwise(y + bias), of which the moments may be taken.
+// An output with its epilogue, y = elementwise(y + bias). It can also take the result's moments.
 class Sink {
  public:
   Sink(float* y, int64_t channels, const Elementwise& elementwise = {}, const float* bias = nullptr,
@@ -21,18 +21,18 @@ class Sink {
     return residual_ ? residual_ + (at - y_) : nullptr;
   }
   bool is_idle() const { return kernel_.is_idle() && !takes_moments(); }
-  // If so, the work must be cut into parts by its shape alone.
+  // If it takes moments, parts must depend on the shape alone, to fix the order of the sums.
   bool takes_moments() const { return !totals_.empty(); }
 
-  // Before each round of tasks. Those that share a part must not share channels.
+  // Call before each round of tasks. Tasks that share a part must not share channels.
   void open(int64_t parts);
-  // Once for each element of y: `width` channels of `count` pixels, `stride` floats apart.
+  // Applies the epilogue, once per element, to `width` channels of `count` pixels, `stride` apart.
   void finish(float* first, int64_t stride, int count, int width, int64_t part);
-  // If it is set, a kernel may apply it to the elements from `first` on, in place of `finish`.
+  // If the result is set, a kernel may apply it from `first` on, in place of calling `finish`.
   Clamp clamp(const float* first) const {
     return takes_moments() ? Clamp{} : kernel_.as_clamp((first - y_) % channels_, residual(first));
   }
-  // The sums of y and of y^2 so far. With them, `rewind` lets later elements be finished again.
+  // The sums of y and of y^2 so far. `rewind` restores them, so that a failed pass can run again.
   std::vector<double> totals();
   void rewind(const std::vector<double>& totals);
   void moments(int64_t pixels, float* mean, float* variance);

@@ -1,4 +1,4 @@
-// How a launch gives a prologue or an epilogue.
+// Reads a prologue or an epilogue from a launch's inputs and attributes.
 #pragma once
 
 #include "core/launch.h"

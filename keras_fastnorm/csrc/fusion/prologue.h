@@ -17,7 +17,7 @@ class Source {
         image_pixels_(image_pixels),
         kernel_(elementwise, channels, nullptr) {}
 
-  // Whether it is x itself.
+  // Whether the prologue does nothing, so that x can be read directly.
   bool is_plain() const { return kernel_.is_idle() && !gate_; }
   bool is_costly() const { return kernel_.is_costly(); }
   int64_t channels() const { return channels_; }
@@ -29,9 +29,9 @@ class Source {
   // Writes channels [left, left + width) of `count` pixels that are `step` apart.
   void read(int64_t pixel, int64_t step, int64_t count, int64_t left, int width, float* to,
             int64_t stride) const;
-  // Whole pixels that lie side by side: x's own where that will do, and else a copy in `spare`.
+  // `count` consecutive pixels: a pointer into x if it is plain, and else computed into `spare`.
   const float* view(int64_t pixel, int64_t count, float* spare) const;
-  // On all threads.
+  // Materializes the whole input, on all threads.
   void read_all(int64_t pixels, float* to) const;
 
  private:
@@ -40,13 +40,13 @@ class Source {
   const ElementwiseKernel kernel_;
 };
 
-// Within one task, the last few lines of a source that is not plain. So each is made only once.
+// One task's cache of the last few image rows, so that the prologue computes each only once.
 class Lines {
  public:
   Lines(const Source& source, int64_t line_pixels, int slots);
 
   const float* data() const { return source_.is_plain() ? source_.x() : spare_; }
-  // From data(). It holds until another line takes that slot.
+  // The row's offset from data(). It is valid until another row takes that slot.
   int64_t offset(int64_t line, int slot);
 
  private:

@@ -3,7 +3,7 @@
 namespace fastnorm {
 namespace {
 
-// A panel stays in the first cache, and a block of these rows in the second.
+// Rows of a in one block. A panel stays in the L1 cache, and such a block in L2.
 constexpr int kRows = 192;
 
 }  // namespace
@@ -21,7 +21,7 @@ void Packed::multiply(MatrixView a, int rows, Range depths, Range columns, Resul
                       const Ahead& ahead) const {
   const GemmLoops& loops = active_isa().gemm;
   const Cut pieces = Cut::at_most(depths.size(), kBlockDepth, 1);
-  // A product steps from panel to panel by its own depth, so a part of the depth takes one panel.
+  // A product takes its own depth as the panels' stride, so a partial depth goes panel by panel.
   const int step = pieces.length == depth_ ? kBlockColumns : loops.panel_columns;
   Product p{};
   p.transposed = a.column_stride != 1;

@@ -27,14 +27,14 @@ struct Range {
   int size() const { return end - begin; }
 };
 
-// out = start + a product, where `start` is null, one row for all, or `out` itself.
+// Where a product goes: out = start + a * b. `start` is null, one row for all, or `out` itself.
 struct Result {
   float* out;
   int64_t stride;
   const float* start = nullptr;
 };
 
-// What is needed after a product, and fetched from memory meanwhile.
+// Regions that a product prefetches for the work after it.
 using Ahead = std::array<Region, 3>;
 
 class Packed {
@@ -79,7 +79,7 @@ inline void add_row(const float* __restrict from, int64_t size, float* __restric
   for (int64_t i = 0; i < size; ++i) to[i] += from[i];
 }
 
-// Copies rows to where they lie side by side, `spread(columns)` apart.
+// Copies a matrix into `to`, with its rows `spread(columns)` apart.
 MatrixView copy_rows(MatrixView from, int64_t rows, int64_t columns, float* to);
 
 }  // namespace fastnorm

@@ -44,15 +44,15 @@ struct GemmLoops {
   void (*multiply)(const Product&);
 };
 
-// A product of the same operands, which it rounds to bfloat16. Its sums are float32. It takes a
+// A microkernel for a Product that rounds the operands to bfloat16, and sums in float32. It takes a
 // depth of at most kBlockDepth.
 struct RoundedTile {
   const char* name;
   void (*multiply)(const Product&);
-  bool beats_winograd;  // which must stay in float32, since its transforms magnify rounding
+  bool beats_winograd;  // Winograd must stay in float32, since its transforms magnify rounding
 };
 
-// Those that this CPU runs, the fastest first, then null. The last two are scalar stand-ins.
+// The tiles that this CPU runs, the fastest first, then null. The last two are emulations.
 const RoundedTile* const* supported_tiles();
 
 }  // namespace fastnorm

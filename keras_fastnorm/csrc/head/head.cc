@@ -13,7 +13,7 @@ namespace fastnorm {
 namespace {
 
 constexpr int kTileClasses = 256, kCachedRows = 96, kParts = 16;
-// Each chunk packs all the weights anew, which this many rows or logits make up for.
+// Limits on a chunk. Each chunk repacks all the weights, and this size amortizes that.
 constexpr int64_t kChunkRows = 504, kChunkLogits = 1 << 24;
 
 struct TileRow {
@@ -78,7 +78,7 @@ class Chunks {
     return h_.transposed ? MatrixView{h_.weights + left * h_.width, 1, h_.width}
                          : MatrixView{h_.weights + left, h_.classes};
   }
-  // Within the tile, or negative.
+  // The row's label as a column of this tile, or negative if it lies outside.
   int64_t label(int64_t tile, int row) const {
     const int own = h_.labels[first_ + row];
     return own < tiles_.end(tile) ? own - tiles_.begin(tile) : -1;

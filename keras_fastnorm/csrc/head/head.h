@@ -20,7 +20,7 @@ struct Head {
   float least, most;  // the loss is clipped to these
 };
 
-// Of the sum of the rows' losses times their `factors`. Each of the others may be null.
+// Gradients of the sum of the rows' losses times their `factors`. Each gradient may be null.
 struct HeadGradients {
   const float* factors;
   float *dx, *dweights, *dbias;

@@ -1,5 +1,5 @@
 // Activations that run inside the norm's kernels. To add one, define it and list it at the end;
-// ops/activations.py holds its other half.
+// ops/activations.py holds its Python side.
 //
 // value(z, p) is the activation and backward(dy, z, a) is dy times its derivative, where p is
 // a.parameter. A NaN in z must reach the value.
@@ -19,11 +19,11 @@ struct Defaults {
   // Whether writing the gradient out is cheaper than computing it in both backward passes.
   static constexpr bool kCostly = false;
   // How many `kink_slopes` it takes. If any, kink(i, p) is where kink i lies, and gives_slopes(a)
-  // tells whether `backward` gives them. It gives the usual ones, which are those of one side.
+  // tells whether `backward` already has a's slopes there. It handles only one-sided derivatives.
   static constexpr int kKinks = 0;
 };
 
-// For any other slopes, at the price of two more tests.
+// Wraps an activation to give any slopes at its kinks, at the price of two more comparisons.
 template <class Activation>
 struct WithAnySlopes : Activation {
   static constexpr bool kCostly = true;
@@ -64,7 +64,7 @@ struct CappedRelu : Defaults {
   }
   static FASTNORM_INLINE Vec value(Vec z, float cap) { return clamp(z, 0, cap); }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
-    // The cap for a slope of 1 there, and the float just below it for a slope of 0.
+    // The last z that passes dy: the cap if the slope there is 1, and else the float just below.
     const float last = a.parameter * (1 - (a.kink_slopes[1] != 1) * 0x1p-24f);
     return (z > 0) & (z <= last) ? dy : Vec{};
   }
@@ -80,7 +80,7 @@ struct LeakyRelu : Defaults {
   }
   static FASTNORM_INLINE Vec value(Vec z, float slope) { return z > 0 ? z : z * slope; }
   static FASTNORM_INLINE Vec backward(Vec dy, Vec z, const fastnorm_activation& a) {
-    // For a slope of 1 at 0, the bound is just below. A subnormal one might be read as zero.
+    // For a slope of 1 at 0, the bound is just below 0. A subnormal bound might be read as zero.
     const float bound = (a.kink_slopes[0] == 1) * -FLT_MIN;
     return z > bound ? dy : dy * a.parameter;
   }

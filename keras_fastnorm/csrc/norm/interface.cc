@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kChannels = "the input's channels";
 
-// x, and what it asks of the other tensors.
+// The checked x, against whose shape and dtype the other tensors are checked.
 class Input {
  public:
   Input(const fastnorm_tensor* x, int axis) : shape_(shape_of(x, "x")), type_(x->dtype) {

@@ -7,7 +7,7 @@
 namespace fastnorm {
 namespace {
 
-// An element's index, and that of one to fetch for later.
+// An element's index, and the index to prefetch with it.
 struct At {
   int64_t now, later;
 };
@@ -100,8 +100,8 @@ void moments(const NormOperands& operands, const Tile& tile, Sums sums) {
   }
 }
 
-// What a pass reads besides x and dy. It is a template argument, to keep tests out of the loops.
-// Beside a costly activation they go unnoticed, so there one loop with tests saves compiling three.
+// What a pass reads besides x and dy, as a template argument to keep branches out of the loops.
+// Beside a costly activation branches are free, so kWhatIsSet compiles one loop in place of three.
 enum Extra { kNothing, kResidual, kOutput, kWhatIsSet };
 
 // The operands at some rows. It is a copy that stores can't alias, so it stays in registers.
@@ -183,7 +183,7 @@ void backward_sums_with(const NormOperands& operands, const Tile& tile, Sums sum
   }
 }
 
-// Not in half precision, where g would be rounded.
+// Whether the first backward pass stores g for the second. Not in half precision, which rounds g.
 template <class T, class Activation>
 constexpr bool kKeepsG = Activation::kCostly && sizeof(T) == sizeof(float);
 

@@ -139,7 +139,7 @@ void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums)
 }
 
 void find_moments(double first, double second, int64_t count, float* mean, float* variance) {
-  // A double has twice a float's digits, which is what this subtraction can cancel.
+  // In double, since this subtraction can cancel twice as many digits as a float has.
   const double average = count ? first / static_cast<double>(count) : NAN;
   const double spread = count ? second / static_cast<double>(count) - average * average : NAN;
   *mean = static_cast<float>(average);
@@ -223,7 +223,7 @@ void normalize_backward(const Norm& norm, const NormGradients& gradients) {
     operands.dx_offset = offset.data();
   }
   auto kernel = plan.kernels.backward_input;
-  if (g) {  // the activation is done with
+  if (g) {  // g already includes the activation's derivative
     kernel = active_isa().norm.find(kNoActivation, norm.dtype)->backward_input;
     operands.dy = g;
     operands.residual = operands.y = nullptr;

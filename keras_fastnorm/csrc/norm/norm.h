@@ -33,7 +33,7 @@ struct NormGradients {
 void compute_moments(Extent extent, DType dtype, const void* x, float* mean, float* variance,
                      int64_t group = 1);
 
-// Its parts, for one who has the tensor in the cache: sums of x and x^2, and what they come to.
+// compute_moments in two steps, for epilogues: add up x and x^2, then turn the sums into moments.
 void add_moments(const float* x, int64_t stride, int rows, int width, Sums sums);
 void find_moments(double first, double second, int64_t count, float* mean, float* variance);
 
@@ -43,10 +43,10 @@ inline double inverse_deviation(float variance, float epsilon) {
   return 1 / std::sqrt(double{variance} + epsilon);
 }
 
-// Gives it back, or rejects it.
+// Returns the activation, or rejects it if it has no kernel.
 fastnorm_activation known_activation(fastnorm_activation activation);
 
-// moving = moving * keep + batch * rate, but for channels whose statistics aren't finite.
+// moving = moving * keep + batch * rate, except in channels whose statistics aren't finite.
 void update_moving(int64_t channels, const float* mean, const float* variance, float keep,
                    float rate, float* moving_mean, float* moving_variance);
 

@@ -65,7 +65,7 @@ class Sample {
   std::vector<float> mean_, variance_;
 };
 
-// By the shape alone.
+// Cuts the samples by the shape alone, so that sums don't depend on the number of threads.
 Cut parts_of(const SampleNorm& norm) {
   const int64_t size = norm.rows * norm.own.width;
   return Cut(norm.samples, std::clamp<int64_t>(size >> 13, 1, 128), 1);

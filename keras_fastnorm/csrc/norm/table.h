@@ -84,9 +84,9 @@ struct NormKernels {
   bool keeps_g;
   bool takes_y;  // whether `y` may be set
   void (*elementwise)(const ElementwiseRows&, const ElementwiseTables&);
-  bool is_costly;  // the activation
+  bool is_costly;  // whether the activation is costly to compute
   void (*rows_forward)(const RowNorm&, const RowOutputs&, int64_t first, int64_t end);
-  // Adds to the gradients of gamma and beta. Those and `spare` have whole vectors.
+  // Adds to dgamma and dbeta. Both, and `spare`, must be padded to whole vectors.
   void (*rows_backward)(const RowNorm&, const RowGradients&, int64_t first, int64_t end,
                         float* dgamma, float* dbeta, float* spare);
 };

@@ -31,7 +31,7 @@ class Parts {
     });
   }
 
-  // As `run`, with two sums for each channel in place of the task. One of them gives `out`.
+  // As `run`, but `visit` gets two sums for each channel. out = factor * the sum numbered `which`.
   template <class Visit>
   void reduce(int which, double factor, float* out, Visit visit) const {
     const int64_t channels = images_.channels;

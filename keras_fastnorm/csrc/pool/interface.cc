@@ -22,7 +22,8 @@ Pool read_pool(const fastnorm_axis* axes, const Shape& x, const Shape& y, bool c
     }
     taps *= w.kernel;
   }
-  if (taps > (chooses ? 256 : kLargestSize)) reject("Too large a window for a pool.");
+  if (taps > (chooses ? 256 : kLargestSize))
+    reject("Expected a pool's window to have under 2^30 elements, and at most 256 for a maximum.");
   if (x[0] != y[0] || x.back() != y.back()) {
     reject("Expected a pool to keep the images and channels. Received: " + describe(x) + " to " +
            describe(y));
@@ -40,7 +41,7 @@ Images read_images(const Shape& x) {
 }
 
 float* for_each_image(const fastnorm_tensor* tensor, const char* name, const Shape& x) {
-  return floats(tensor, name, {x[0], x.back()}, "x's ends");
+  return floats(tensor, name, {x[0], x.back()}, "x's images and channels");
 }
 
 }  // namespace

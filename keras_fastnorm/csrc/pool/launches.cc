@@ -34,7 +34,7 @@ int mean_backward(const Launch& launch, fastnorm_error* error) {
 // prologue without a gate, gate -> y
 int gate(const Launch& launch, fastnorm_error* error) {
   fastnorm_prologue x = prologue_of(launch);
-  if (x.gate) reject("Expected one gate.");
+  if (x.gate) reject("Expected the prologue of `gate` to have no gate of its own.");
   x.gate = launch.in(kPrologueInputs);
   return fastnorm_read(&x, launch.out(0), error);
 }

@@ -6,7 +6,7 @@
 
 namespace fastnorm {
 
-// Its inputs are [-zeros_before, inputs + zeros_after), and each window must hold one of them.
+// One axis of a pool. Each window must hold an input in [-zeros_before, inputs + zeros_after).
 struct PoolAxis {
   Window window;
   int zeros_before = 0, zeros_after = 0;
@@ -35,7 +35,7 @@ struct Images {
 
 void mean_forward(const Images& images, const Source& x, float* y);
 void mean_backward(const Images& images, const float* dy, const float* skip, float* dx);
-// Of y = x * gate, which with a mean makes a squeeze-and-excite block.
+// The gradients of y = x * gate, as in a squeeze-and-excite block.
 void gate_backward(const Images& images, const Source& x, const float* gate, const float* dy,
                    float* dx, float* dgate);
 

@@ -11,8 +11,8 @@ struct PoolTerm {
   int tap;
 };
 
-// An output that reads an input. It passes on its gradient where it chose that tap; or with no
-// choices, everywhere, times the weight.
+// An output that reads an input. A max pool passes its gradient on in the channels that chose
+// `tap`. An average pool, with null `choices`, passes it on in all, times `weight`.
 struct PoolShare {
   const float* gradients;
   const uint8_t* choices;

@@ -8,11 +8,11 @@
 namespace fastnorm {
 namespace {
 
-// Along one axis: what a target meets, and by which tap.
+// Along one axis: an input that an output reads, or the reverse, and the tap that joins them.
 struct Link {
   int64_t other;
   int tap;
-  float weight;  // the output's, in an average
+  float weight;  // in an average, 1 / the size of the output's window
 };
 using Links = std::vector<std::vector<Link>>;
 
@@ -39,7 +39,7 @@ Links outputs_of_inputs(const PoolAxis& axis) {
   return links;
 }
 
-// Calls start() in each task, and what that returns with (line, its image, its planes, its rows).
+// Each task calls start() for a visitor, and then visitor(line, image, plane links, row links).
 template <class Start>
 void for_each_line(const Pool& pool, const Links& planes, const Links& rows, Start start) {
   const int64_t depth = planes.size(), height = rows.size(), lines = pool.images * depth * height;

@@ -27,7 +27,7 @@ struct Lanes {
   FASTNORM_INLINE void put_gradient(int gate, Vec v) const {
     put(step.x, gate, v), put(step.sums, gate, v);
   }
-  // From e^2v - 1, since e^2v would lose the digits of a small v.
+  // ReLU or tanh. tanh uses e^2v - 1, since e^2v would lose the digits of a small v.
   FASTNORM_INLINE Vec activate(Vec v) const {
     if (step.relu) return at_least(v, Vec{});
     const Vec e = expm1(clamp(v + v, -30.f, 30.f));
@@ -46,7 +46,7 @@ FASTNORM_INLINE void for_each_unit(const CellStep& step, Body body) {
 
 FASTNORM_INLINE Vec through_sigmoid(Vec dy, Vec y) { return dy * y * (1.f - y); }
 
-// In short loops, so that the processor can overlap their long chains.
+// Split into short loops, so that the processor can overlap their long dependency chains.
 void lstm(const CellStep& given) {
   const CellStep s = given;
   for (int gate = 0; gate < 4; gate += 1 + gate % 2) {  // all but the candidate

@@ -28,7 +28,7 @@ struct Recurrent {
     return sample * steps + (backwards ? steps - 1 - n : n);
   }
   bool is_masked(int64_t at) const { return mask && !mask[at]; }
-  // Dropout's, or null.
+  // Dropout's factors for one gate and sample, or null.
   const float* factors_of(int gate, int64_t sample) const {
     return factors ? factors + (gate * batch + sample) * units : nullptr;
   }

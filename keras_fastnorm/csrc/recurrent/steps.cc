@@ -50,7 +50,7 @@ struct Block {
     const int64_t row = n - (r.steps - r.output_steps());
     return row < 0 ? -1 : ((first + i) * r.output_rows() + row) * r.units;
   }
-  // One gate's share of what step n reads and writes. The samples' rows lie far apart.
+  // One gate's share of step n's data to prefetch, since the samples' rows lie far apart.
   Ahead ahead(int64_t n, int gate, const float* x, const float* trace) const {
     const auto share = [&](const float* all, int64_t width) {
       const int part = static_cast<int>(width / r.gates);
@@ -117,7 +117,7 @@ void backward_step(const Block& b, const PackedBlocks& gates, int64_t n, float* 
   b.for_each_cell(n, dx, trace, [&](int, const CellStep& step) {
     (r.is_lstm() ? loops.lstm_backward : loops.gru_backward)(step);
   });
-  // From the last, since a reset gate's gradient may need that of the third product's operand.
+  // Last gate first: the reset gate's gradient may need that of the third product's operand.
   for (int gate = r.gates - 1; gate >= 0; --gate) {
     const bool resets = gate == 2 && r.resets_before(), scales = resets || r.factors;
     gates[gate].multiply({b.sums + int64_t{gate} * r.units, b.wide}, b.rows,

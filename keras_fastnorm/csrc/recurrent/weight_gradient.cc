@@ -1,4 +1,4 @@
-// For each gate, the product of all steps' operands and of their sums' gradients.
+// For each gate, dweights = h^T * (the gate's gradient), as one product over all samples and steps.
 #include "conv/partial_sums.h"
 #include "recurrent/recurrent.h"
 

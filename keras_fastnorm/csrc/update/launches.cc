@@ -4,7 +4,7 @@
 namespace fastnorm {
 namespace {
 
-// These change from step to step, so they are a tensor. The rule's coefficients end it.
+// The entries of `scalars`, a tensor since they change each step. The rule's coefficients follow.
 enum { kRate, kLossScale, kDecay, kClip, kEmaMomentum, kOverwrite, kCoefficients };
 
 std::vector<float> scalars_of(const Launch& launch) {

@@ -1,5 +1,5 @@
 // Update rules, in Keras' own order of operations. To add one, define it and list it at the end;
-// ops/update_rules.py holds its other half.
+// ops/update_rules.py holds its Python side.
 //
 // A rule is a struct of its scalars, in the order in which Python lists them. step(g, state, rate)
 // advances the kSlots vectors of state, and gives what is subtracted from the weights.
@@ -10,7 +10,7 @@
 namespace fastnorm {
 namespace {
 
-// Where slices of a sparse gradient meet, Keras sums their squares instead of squaring their sum.
+// If a sparse gradient repeats a row, Keras sums the squares instead of squaring the sum.
 struct Gradient {
   Vec value, square;
 };

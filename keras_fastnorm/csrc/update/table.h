@@ -8,14 +8,14 @@ namespace fastnorm {
 constexpr int kMaxSlots = 3;
 constexpr int kMaxCoefficients = 8;
 
-// A piece of one variable, with the same piece of all that belongs to it.
+// A piece of one variable, with the matching piece of its gradient and its state.
 struct Chunk {
   float* weights;
   const float* gradient;
   float* accumulator;  // or null
   float* slots[kMaxSlots];
   int size;
-  const float* squares = nullptr;  // if set, they stand in for those of the unscaled gradient
+  const float* squares = nullptr;  // if set, used in place of the unscaled gradient's squares
 };
 
 // g = clamp((gradient * unscale + accumulator) * average * clip_factor, +-clip_value);
@@ -42,7 +42,7 @@ struct RuleKernels {
 struct UpdateLoops {
   // Null for an unknown rule.
   const RuleKernels* (*find)(const char* rule);
-  // Of g before clipping.
+  // The sum of the squares of g, before clipping.
   double (*gradient_squares)(const UpdateOperands&, const Chunk&);
   // accumulator += gradient * unscale.
   void (*accumulate)(const UpdateOperands&, const Chunk&);

@@ -18,7 +18,7 @@ struct Parameter {
   bool decays = false;
   // A sparse gradient is slices of this many elements. With 0, it is dense.
   int64_t slice = 0;
-  std::vector<std::pair<int64_t, int64_t>> places;  // each one's row and number, in order
+  std::vector<std::pair<int64_t, int64_t>> places;  // each slice's (row, index), sorted
 };
 
 enum class Clipping { kNone, kValue, kNorm, kGlobalNorm };

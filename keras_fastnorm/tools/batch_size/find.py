@@ -15,12 +15,12 @@ from keras_fastnorm.patching import undo_log
 from keras_fastnorm.tools import trial
 from keras_fastnorm.tools.batch_size import memory, size_search
 
-# The second step meets what the first left behind, as every later one does.
+# Two steps, since the second runs beside the memory that the first has kept, as later ones do.
 _STEPS = 2
 # The host holds a batch, its tensor, and the next ones that `fit` fetches ahead.
 _HOST_COPIES = 4
-# A GPU's kernels index with 32 bits, and TensorFlow's abort the process. The search tries sizes a
-# ninth above its cap.
+# GPU kernels index with 32 bits, and TensorFlow's abort on overflow. The 0.89 leaves room for the
+# search, which tries sizes up to a ninth above its cap.
 _MOST_ELEMENTS = 0.89 * 2**31
 
 
@@ -94,7 +94,7 @@ def _search(
     limit: float,
     cap: int,
 ) -> int:
-    """The size for one replica: `train_on_batch` gives each the whole batch."""
+    """Finds the batch size for one replica, since `train_on_batch` gives each the whole batch."""
     on_gpu = BACKEND.devices.on_gpu(model)
     meter = BACKEND.devices.peak_during if on_gpu else memory.peak_during
     failure = ""
@@ -155,7 +155,7 @@ def _too_large(cause: str) -> MemoryError:
 
 
 def _least_step_mb(model: keras.Model) -> float:
-    """What a step on one sample can't do without, known before that step might kill us."""
+    """A lower bound on one step's memory, known before a real step might kill the process."""
     gradients = sum(map(_size_mb, model.trainable_weights))
     return max(gradients, _kept_for_backward_mb(model))
 
@@ -195,7 +195,7 @@ def _largest_tensor(model: keras.Model, batch: Any) -> int:
 
 
 def _size_mb(tensor: Any) -> float:
-    """Takes an unknown dimension as 1, and a type with no width in its name as one byte."""
+    """A tensor's MiB. An unknown size counts as 1, and a dtype with no width as one byte."""
     dtype = keras.backend.standardize_dtype(tensor.dtype)
     width = next((bits // 8 for bits in (64, 32, 16) if dtype.endswith(str(bits))), 1)
     return float(math.prod(n or 1 for n in tensor.shape) * width / memory.MB)

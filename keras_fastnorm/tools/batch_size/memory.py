@@ -19,7 +19,7 @@ _SAMPLE_SECONDS = 0.002
 
 def peak_mb() -> float:
     """The most resident memory that this process has held."""
-    # Not getrusage where there is a choice: on Linux it starts from the parent's peak.
+    # Prefer /proc to getrusage, whose peak on Linux starts from the parent's.
     if kilobytes := _field(cgroups.PROC / "self/status", "VmHWM"):
         return kilobytes / 1024
     if sys.platform == "win32":
@@ -44,7 +44,7 @@ def peak_during(work: Callable[[], object]) -> float:
     earlier_peak, highest = peak_mb(), resident_mb()
     done = threading.Event()
 
-    # The kernel's mark is exact but blind below an earlier peak, and isn't ours to reset.
+    # The system's high-water mark is exact, but misses peaks below an earlier one. So sample too.
     def sample() -> None:
         nonlocal highest
         while not done.wait(_SAMPLE_SECONDS):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 _LOWEST, _AIM, _HIGHEST = 0.78, 0.84, 0.88
 _MOST_GROWTH = 4
 
-# The share that is kept of the largest size that ran before a device was exhausted.
+# The safety margin: the answer is this share of the largest size that ran.
 _KEPT = 0.9
 
 
@@ -57,7 +57,7 @@ def by_measuring(
     while used < _LOWEST * room:
         growth = (_AIM * room / used) ** (1 / power) if used > 0 else math.inf
         wanted = 1 + (size - 1) * min(growth, _MOST_GROWTH) if size > 1 else 2
-        # A fixed cost, such as compiling, can hide the growth. At worst all of it is growth.
+        # A fixed cost, such as compiling, can hide the growth. So assume that all of it grows.
         step_cost = max(base + used - idle, 1.0)
         safe = size * min((fatal - idle) / step_cost, max(2.0, (limit - idle) / step_cost))
         larger = int(min(wanted, safe, cap))

@@ -58,7 +58,7 @@ def run(workload: Workload, rounds: int, as_json: bool) -> int:
 
 
 def _against_the_default(default: Workload, mode: str, rounds: int) -> list[dict[str, Any]]:
-    """One mode at a time, since each contender holds a whole model's memory."""
+    """Times stock and fused in one mode. One at a time, since each process holds a whole model."""
     entries = {f"stock {default.mode}": default.contender(False)}
     for side in ("stock", "fused"):
         entries[f"{side} {mode}"] = replace(default, mode=mode).contender(side == "fused")
@@ -96,7 +96,7 @@ def _table(summary: dict[str, Any]) -> str:
     for row in summary["rows"]:
         is_default = (row["mode"], row["side"]) == (summary["default"], "stock")
         gain = "Keras' default" if is_default else str(pairing.Ratio(**row["speedup"]))
-        gain += "" if row["same_loss"] else ", but another loss"
+        gain += "" if row["same_loss"] else ", but its result differs"
         figures = f"{row['ms_per_batch']:13.1f}{row['peak_memory_mb']:10.0f}"
         lines.append(f"{row['mode']:7}{row['side']:7}{figures}  {gain}")
     lines += [f"{mode:7}failed: {why}" for mode, why in summary["failures"].items()]

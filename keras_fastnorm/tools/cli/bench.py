@@ -57,7 +57,7 @@ def summarize(workload: Workload, results: dict[str, Result]) -> dict[str, Any]:
 
 
 def same_loss(stock: Result, fused: Result, precision: str) -> bool:
-    """In the first step only: training amplifies rounding, so any two runs drift apart."""
+    """Whether the first steps agree. Later ones can't: training amplifies rounding errors."""
     tolerance = 1e-3 if precision == "float32" else 3e-2
     if not abs(fused.first_loss - stock.first_loss) <= tolerance * abs(stock.first_loss):
         return False

@@ -36,7 +36,7 @@ class Contender:
     factory: str  # "module:function"
     arguments: Mapping[str, Any]
     environment: Mapping[str, str] = field(default_factory=dict)
-    profiled: bool = False  # whether to ask where the time goes. The function then has a `model`.
+    profiled: bool = False  # whether to profile by layer. The function must then have a `model`.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Result:
     first_loss: float
     first_seconds: float
     seconds: list[float]
-    peak_mb: float  # the GPU's where there is one, and else the process's
+    peak_mb: float  # of the GPU if there is one, and else of the process
     shares: Shares | None = None
     samples: Sequence[Sequence[float]] = ()  # of the first step's results, if the step keeps any
 
@@ -52,10 +52,10 @@ class Result:
 def race(
     contenders: Mapping[str, Contender], rounds: int, tick: Callable[[], object] = lambda: None
 ) -> dict[str, Result]:
-    """Calls `tick` `rounds + 2` times for each contender."""
+    """Times the contenders in turns. Calls `tick` `rounds + 2` times for each."""
     with contextlib.ExitStack() as stack:
         workers = {name: _Worker(name, each, stack) for name, each in contenders.items()}
-        for worker in workers.values():  # so that none still starts while another is timed
+        for worker in workers.values():  # so that none is still starting while another is timed
             worker.ask("ready")
         firsts = {}
         for name, worker in workers.items():

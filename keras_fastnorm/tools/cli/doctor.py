@@ -1,4 +1,4 @@
-"""`doctor`: what is active here, whether it computes rightly, and what to change."""
+"""`doctor`: what is active here, whether its results are correct, and what to change."""
 
 import os
 import platform
@@ -34,7 +34,7 @@ def run() -> int:
         facts |= kernels
         try:
             outcome = self_test.run(jit=hardware.is_tensorflow_on_a_gpu())
-        except Exception as error:  # a doctor reports
+        except Exception as error:  # any failure goes into the report
             passed, facts["self-test"] = False, f"FAILED: {' '.join(str(error).split())[:300]}"
         else:
             passed = outcome.passed

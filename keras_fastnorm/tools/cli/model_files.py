@@ -27,7 +27,7 @@ def load(path: str, imports: Sequence[str]) -> keras.Model:
 
 
 def _defined_in(module: str) -> dict[str, Any]:
-    """So that a class need not be registered."""
+    """A module's own classes and functions, as custom objects, so none needs registering."""
     is_file = module.endswith(".py")
     try:
         names = runpy.run_path(module) if is_file else vars(importlib.import_module(module))

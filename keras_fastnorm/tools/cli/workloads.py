@@ -34,7 +34,7 @@ class Workload:
     imports: Sequence[str] = ()
 
     def checked(self) -> "Workload":
-        """With the model's name as Keras spells it. Raises ValueError if there is no such model."""
+        """A copy with the model's name as Keras spells it. Raises ValueError if there is none."""
         if self.model.endswith(".keras"):
             if not Path(self.model).is_file():
                 raise ValueError(f"Expected --model to be a file. Not found: {self.model}")
@@ -54,7 +54,7 @@ class Workload:
 
 
 def default_mode() -> str:
-    """That of a `compile` with no options."""
+    """The mode that `compile` chooses when it is given no options."""
     return "xla" if hardware.is_tensorflow_on_a_gpu() else "graph"
 
 
@@ -96,7 +96,7 @@ def _reseed(model: keras.Model) -> None:
 class Step:
     """A step on one random batch, by default of SGD. The first includes the callback's work.
 
-    It gives the loss. In prediction the first gives the outputs' root mean square, and others 0.
+    A call returns the loss. In prediction, the first returns the outputs' RMS, and later ones 0.
 
     Attributes:
         samples: Some values of each of the first step's outputs, or of its last kernel's gradient.

@@ -90,7 +90,7 @@ def benchmark(
         sides.of(model) as both,
     ):
         for side in both.values():
-            side.run(step)  # this one traces
+            side.run(step)  # the first step traces, so it isn't timed
             tick()
         timers = {n: functools.partial(side.run, pairing.timer(step)) for n, side in both.items()}
         times = pairing.alternate(timers, rounds, tick)

@@ -44,7 +44,7 @@ def ratio(slower: Sequence[float], faster: Sequence[float]) -> Ratio:
 
 
 def timer(step: Callable[[], object], least_seconds: float = 0.2) -> Timer:
-    """Repeats a quick step, and takes the median: its first run may find the caches cold."""
+    """A timer that repeats a quick step and takes the median, since the first may be cache-cold."""
 
     def run() -> float:
         times: list[float] = []

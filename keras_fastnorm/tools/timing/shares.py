@@ -28,11 +28,11 @@ class Share(TypedDict):
 class Shares(TypedDict):
     rows: list[Share]  # the largest first
     left_to_stock: float | None
-    note: str  # why there are none
+    note: str  # why there are no rows
 
 
 def measure(model: keras.Model, step: Callable[[], object]) -> Shares:
-    """Has the model traced once more, with a label around each layer. Drops that trace again."""
+    """Profiles a step by type of layer, in a temporary trace with a label around each layer."""
     layers = [x for x in keras_api.all_layers(model) if not isinstance(x, keras.Model)]
     optimizers = list(held_optimizers.by_name(model).values())
     try:

@@ -1,7 +1,7 @@
-"""One live model as stock Keras runs it and as we do, by turns.
+"""Switches one live model between stock Keras and our patches, to time both.
 
-A copy would need a config for each custom layer, and twice the memory. All that we change lies in
-the objects' `vars`, so a side is a set of such entries.
+A copy would need a config for each custom layer, and twice the memory. All our patches are entries
+in the objects' `vars`, so a side is a set of such entries.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _Entries = list[dict[str, Any]]
 
 
 class Side:
-    """Between its turns, the model holds nothing of it."""
+    """One side's patches and traces. They are on the model only during `run`."""
 
     def __init__(self, owners: list[Any]) -> None:
         self._owners = owners
@@ -44,7 +44,7 @@ class Side:
 
 @contextlib.contextmanager
 def of(model: keras.Model) -> Iterator[dict[str, Side]]:
-    """Sets aside what the model has of ours, and its traces."""
+    """Yields the stock and the fused side. The model's own patches and traces return afterwards."""
     owners = owners_in(model)
     users, stock, fused = (Side(owners) for _ in range(3))
     users.take()

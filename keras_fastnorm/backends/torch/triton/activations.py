@@ -7,7 +7,7 @@ the kinks are.
 import triton
 import triton.language as tl
 
-_ROOT = tl.constexpr(1.5957691216057308)  # of 8 / pi
+_ROOT = tl.constexpr(1.5957691216057308)  # sqrt(8 / pi)
 _CUBIC = tl.constexpr(0.044715)
 
 
@@ -24,7 +24,7 @@ def _below(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _near_below(z: tl.tensor) -> tl.tensor:
-    """Its approximation by tanh, as a sigmoid."""
+    """The tanh approximation of the normal distribution function, written as a sigmoid."""
     return 1 / (1 + tl.exp(-_ROOT * z * (1 + _CUBIC * z * z)))
 
 

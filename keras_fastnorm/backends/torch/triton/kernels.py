@@ -19,7 +19,7 @@ _LAUNCHES: dict[str, Any] = {
 
 
 def call(name: str, inputs: Sequence[Any], outputs: Sequence[Any], attributes: Attributes) -> None:
-    """As `binding.call`."""
+    """Runs a Triton kernel by its name, and writes into `outputs`, as `binding.call` does."""
     _LAUNCHES[name](inputs, outputs, dict(attributes))
 
 

@@ -12,7 +12,7 @@ from keras_fastnorm.backends.torch import compat
 from keras_fastnorm.ops.kernels import Withdrawn
 
 _OLDEST = Version("3.6.0")
-# Unless it is told that it may use every register, the assembler spills a few to fit more blocks.
+# Without `maxnreg`, the assembler spills a few registers to raise occupancy.
 _OPTIONS = {"num_warps": 8, "enable_fp_fusion": True, "maxnreg": 255}
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -22,7 +22,7 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 
 @functools.cache
 def _triton() -> Any:
-    """The module, or why it can't be used. Importing it takes a while, so only a GPU does."""
+    """The triton module, or why it can't be used. Its import is slow, so it waits until needed."""
     try:
         triton = importlib.import_module("triton")
     except ImportError:
@@ -46,7 +46,7 @@ def is_interpreted() -> bool:
 
 @functools.cache
 def kernels(name: str) -> Any:
-    """A module of this folder that imports Triton."""
+    """Imports one of this folder's kernel modules, which need Triton, at its first use."""
     return importlib.import_module(f"keras_fastnorm.backends.torch.triton.{name}")
 
 
@@ -64,10 +64,10 @@ def describe(error: Exception) -> str:
 
 
 def launch(kernel: Any, programs: int, arguments: tuple[Any, ...], constants: tuple) -> None:
-    """Triton's own dispatch takes longer than most of these kernels, so it runs only once.
+    """Launches a kernel. Triton's dispatch is slower than most kernels, so it runs only once.
 
-    That is sound because each kernel is compiled for its arguments' types alone, as long as those
-    whose alignment it assumes have it.
+    Reusing the compiled kernel is sound because it is specialized only on its arguments' types, and
+    on an alignment that the callers guarantee.
     """
     types = [x.dtype if x.__class__ in _TENSORS else x.__class__ for x in arguments]
     device = (arguments[1] if arguments[0] is None else arguments[0]).get_device()
@@ -81,7 +81,7 @@ def launch(kernel: Any, programs: int, arguments: tuple[Any, ...], constants: tu
             stream_of = _triton().runtime.driver.active.get_current_stream
             handles = compiled.function, compiled.packed_metadata, None, None, None  # no hooks
             _compiled[key] = compiled, compiled.run, stream_of, handles
-    except Exception as error:  # Triton has many types, and needs a C compiler and a cache folder
+    except Exception as error:  # Triton raises many types, as for a missing C compiler
         raise Withdrawn(give_up(describe(error))) from error
     finally:
         if before != device:

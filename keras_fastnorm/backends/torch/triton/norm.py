@@ -57,7 +57,7 @@ def _affine(
     c: tl.tensor,
     channels: tl.tensor,
 ) -> tuple:
-    """1 / deviation; and z = (x - mean) * scale + offset, which all passes round alike by `fma`."""
+    """1 / deviation, and the scale and offset of z = fma(x - mean, scale, offset) in all passes."""
     inverse = tl.div_rn(tl.full(c.shape, 1.0, tl.float32), tl.sqrt_rn(variance + epsilon))
     scale = read(gamma + c, c < channels) * inverse
     return inverse, scale[None, :], read(beta + c, c < channels)[None, :]
@@ -74,7 +74,7 @@ def moments(
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
 ) -> None:
-    """Sums about the mean of the chunk's first tile, which keeps them from cancelling."""
+    """Each chunk's moments, summed about the mean of its first tile to avoid cancellation."""
     channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
     count = (stop - start).to(tl.float32)
     at, there = tile(start, stop, c, channels, HEIGHT)
@@ -138,7 +138,7 @@ def forward(
     HEIGHT: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """With `parts` it writes the mean and the variance, and without it reads them."""
+    """Normalizes. With `parts` it merges and writes the statistics; without, it reads them."""
     channels, c, chunk, start, stop = _share(rows, groups, span, ALIGN, WIDTH)
     if parts is None:
         center, spread = read(mean + c, c < channels), read(variance + c, c < channels)

@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def tiling(shape: tuple[int, ...]) -> Tiling:
-    """From the shape alone, so that the order of the sums is the same on every run and GPU."""
+    """Cuts x into programs by its shape alone, so sums have the same order on every run and GPU."""
     rows, channels = math.prod(shape[:-1]), shape[-1]
     align, width = math.gcd(channels, 8), min(_WIDEST, 1 << (channels - 1).bit_length())
     height, blocks = _TILE // width, math.ceil(channels / width)
@@ -37,7 +37,7 @@ def tiling(shape: tuple[int, ...]) -> Tiling:
 
 
 def aligned(x: Any) -> Any:
-    """As the kernels read it: in order, from a multiple of 16 bytes."""
+    """x as the kernels need it: contiguous, and aligned to 16 bytes."""
     if x is None or (x.is_contiguous() and not x.data_ptr() % 16):
         return x
     return x.clone(memory_format=torch.contiguous_format)

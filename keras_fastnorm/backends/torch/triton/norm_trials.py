@@ -37,13 +37,13 @@ def unsupported(node: Node, here: Context) -> str:
         trials.size_class(math.prod(sizes)),
         tuple(each is not None for each in node.inputs),
     )
-    # Only what a kernel is compiled for is to tell two variants apart.
+    # Fix the run-time scalars, so that ops which compile to the same kernel share one trial.
     op = replace(op, epsilon=1e-3, activation=Activation(op.activation.name, 0.75, (0.75, 0.0)))
     if isinstance(op, BatchNorm):
         if op.axis != len(sizes) - 1 and forced() != trials.ROUTE:
             return "its channels are not last"
         channels, samples, op = node.inputs[3].shape[0], 1, replace(op, axis=2)
-        # Fewer channels that compile to the same kernel, and rows for two chunks and a bit.
+        # A small case that compiles to the same kernel, with enough rows for more than one chunk.
         fewer, small = min(channels, 64 + math.gcd(channels, 8)), op
         shape = (1, 4 * norm_launches.tiling((1, fewer)).constants[2] + 3, fewer)
     else:

@@ -22,7 +22,7 @@ _kernel = triton.jit(
 
 @triton.jit
 def _summed(x: tl.tensor, addend: tl.tensor, at: tl.tensor, there: tl.tensor) -> tl.tensor:
-    """Rounded as it is stored, since the backward pass reads that."""
+    """x + addend, rounded to x's dtype, since the backward pass reads the stored sum."""
     values = read(x + at, there)
     if addend is not None:
         values = (values + read(addend + at, there)).to(x.dtype.element_ty).to(tl.float32)
@@ -84,7 +84,7 @@ def rows_forward(
     count, mean = width.to(tl.float32), tl.zeros((HEIGHT,), tl.float32)
     if CENTERED:
         mean = tl.div_rn(tl.sum(values, 1), count)
-        # That was rounded at the scale of the values, and this is at that of their spread.
+        # A second pass over the centered values corrects the first mean's rounding error.
         mean += tl.div_rn(tl.sum(tl.where(there, values - mean[:, None], 0.0), 1), count)
         values = tl.where(there, values - mean[:, None], 0.0)
     inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(values * values, 1), count) + epsilon))
@@ -198,7 +198,7 @@ def groups_forward(
     HEIGHT: tl.constexpr,
     NAME: tl.constexpr,
 ) -> None:
-    """Sums about the mean of the first tile, which keeps them from cancelling."""
+    """A group norm. It sums about the mean of the first tile, to avoid cancellation."""
     channels, c, end, first, size = _group(units, span, groups, ALIGN, WIDTH)
     start, stop = first, first + span
     at, there = _group_tile(start, stop, c, end, channels, HEIGHT)

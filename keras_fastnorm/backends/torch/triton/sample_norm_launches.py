@@ -12,11 +12,11 @@ from keras_fastnorm.backends.torch.triton.norm_launches import aligned
 
 WIDEST = 4096  # a row or a group must fit one tile
 _TILE = 2048  # elements, unless a row has more
-_MOST_PROGRAMS = 1024  # backward, where each leaves sums of its own
+_MOST_PROGRAMS = 1024  # in the backward pass, where each writes its own partial sums
 
 
 def constants_for(width: int) -> tuple[int, int, int]:
-    """ALIGN, WIDTH and HEIGHT."""
+    """The kernel's ALIGN, WIDTH and HEIGHT for rows or groups of this width."""
     wide = 1 << (width - 1).bit_length()
     return math.gcd(width, 8), wide, max(_TILE // wide, 1)
 

@@ -16,13 +16,13 @@ from keras_fastnorm.ops import kernels
 ROUTE = "triton"
 
 Run = Callable[[], Sequence[Any]]
-# Gives a run of ours and one of PyTorch's, on equal made-up tensors that they then own.
+# Gives our run and PyTorch's, each with its own copy of the same random tensors.
 Contenders = Callable[[], tuple[Run, Run]]
 
-# Of the root mean square. It allows for bfloat16, and for an element on the other side of a kink.
+# Relative RMS error. It allows for bfloat16, and for an element on the other side of a kink.
 _TOLERANCE = 0.01
 _ROUNDS, _CALLS = 5, 4
-# A tensor is timed as one of half the next size. Past the last, only bandwidth counts.
+# Size classes, each timed at half its limit. Past the last, only bandwidth counts.
 _SIZES = [4**power for power in range(8, 14)]
 
 _checks: dict[Hashable, str] = {}
@@ -82,12 +82,12 @@ def _attempt(device: str, stage: Callable[[Run, Run, str], str], contenders: Con
             return stage(*contenders(), device)
     except torch.OutOfMemoryError:
         return "there was no memory to try Triton's kernel in"
-    except Exception as error:  # it has never met this device
+    except Exception as error:  # an untested device may fail in any way
         return launch.give_up(launch.describe(error))
 
 
 def _check(ours: Run, theirs: Run, device: str) -> str:
-    for _ in range(2):  # a second launch takes another path than the first
+    for _ in range(2):  # the second launch uses the cached kernel, so check it too
         for actual, expected in zip(ours(), theirs(), strict=True):
             error, size = (x.detach().float().norm() for x in (actual - expected, expected))
             if not error <= _TOLERANCE * size:
@@ -96,7 +96,7 @@ def _check(ours: Run, theirs: Run, device: str) -> str:
 
 
 def _race(ours: Run, theirs: Run, device: str) -> str:
-    """By the clock on the wall, since small kernels wait for the host."""
+    """Times both by the wall clock, since the host's overhead dominates small kernels."""
     best = [math.inf, math.inf]
     for _ in range(_ROUNDS):
         best = [min(t, _seconds(run, device)) for t, run in zip(best, (ours, theirs), strict=True)]

@@ -59,7 +59,7 @@ def _write(
 
 @_kernel
 def squares(table: tl.tensor, chunks: tl.tensor, scalars: tl.tensor, parts: tl.tensor) -> None:
-    """Of each chunk's unscaled gradients."""
+    """Sums the squares of each chunk's unscaled gradients into `parts`."""
     _, row, start, whole = _share(table, chunks)
     g = _read(row, GRADIENT, start, True) if whole else _read(row, GRADIENT, start, False)
     g = tl.div_rn(g, tl.load(scalars + LOSS_SCALE))
@@ -131,7 +131,7 @@ def _update_chunk(
     EMA: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    # All loads come before any store, which for all the compiler knows might change them.
+    # All loads come first: the compiler can't move a load past a store that may alias it.
     g, w = _read(row, GRADIENT, start, WHOLE), _read(row, WEIGHTS, start, WHOLE)
     first = _read(row, STATE, start, WHOLE) if SLOTS > 0 else g
     second = _read(row, STATE + 1, start, WHOLE) if SLOTS > 1 else g
@@ -170,7 +170,7 @@ def update(
 ) -> None:
     """Unscales, clips, decays, updates and averages. `roots` are the norms that clipping needs.
 
-    Given `trust_parts`, it leaves the last two to `trust`, and sums what that needs.
+    With `trust_parts` (Lamb), it only sums the squares that `trust` needs to update and average.
     """
     variable, row, start, whole = _share(table, chunks)
     if whole:

@@ -21,12 +21,12 @@ def step(
     rule: str,
     clipping: str,
 ) -> None:
-    """For tensors that are float32 and not empty. `state` has one kind after the other."""
+    """Updates non-empty float32 weights in place. `state` lists all of one slot, then the next."""
     kernels, count, device = launch.kernels("update"), len(weights), scalars.device
     gradients = list(map(Tensor.contiguous, gradients))
     tensors = (*gradients, *weights, *(averages or weights), *state)
     sizes, addresses = tuple(map(Tensor.numel, weights)), map(Tensor.data_ptr, tensors)
-    # The kernel sees only addresses, and a wrong one would end the process's use of the GPU.
+    # The kernel sees only addresses, and a bad access would ruin the process's CUDA context.
     fits = tuple(map(Tensor.numel, tensors)) == sizes * (len(tensors) // count)
     if not fits or {(x.device, x.dtype) for x in tensors} != {(device, torch.float32)}:
         raise ValueError(
@@ -64,7 +64,7 @@ def _chunk_counts(sizes: tuple[int, ...]) -> np.ndarray:
     return -(-np.array(sizes, np.int64) // launch.kernels("update").CHUNK.value)
 
 
-# These two are functions of their keys alone. A copy is safe only on the stream that made it.
+# Cached by stream too, since an asynchronous upload is safe only on the stream that made it.
 
 
 @functools.lru_cache(maxsize=16)
@@ -89,6 +89,6 @@ def _table(
 
 
 def _upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, or the host would wait for all earlier work."""
+    """Copies to the device from pinned memory, so the host needn't wait for earlier work."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

@@ -16,10 +16,10 @@ from keras_fastnorm.ops.kernels import Context
 from keras_fastnorm.ops.update import Step, clipping_of, reference
 from keras_fastnorm.patching import undo_log
 
-_CHECKED = (1, 7, 4500)  # one has whole chunks and a part
+_CHECKED = (1, 7, 4500)  # the last size spans whole chunks and a partial one
 _TIMED = [4**power for power in range(3, 11)] * 4
 _CLIPPINGS = {"norm": "clipnorm", "global_norm": "global_clipnorm", "value": "clipvalue"}
-# Those that choose a rule's kernel.
+# The optimizer's settings that decide which kernel its rule takes.
 _SETTINGS = ("momentum", "nesterov", "amsgrad", "centered")
 
 

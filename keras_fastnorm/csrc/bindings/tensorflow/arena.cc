@@ -14,7 +14,7 @@ constexpr size_t kSmallest = 128 << 10, kUnit = 64 << 10;  // a multiple of ever
 
 struct Arena {
   std::mutex mutex;
-  std::map<char*, size_t> gaps;  // by address; none touch
+  std::map<char*, size_t> gaps;  // free ranges by address; neighbours are merged
   bool is_open = false;
 };
 
@@ -28,7 +28,7 @@ size_t rounded(size_t bytes) { return (bytes + kUnit - 1) / kUnit * kUnit; }
 
 }  // namespace
 
-// The smallest gap that fits, which leaves the untouched end for last.
+// Takes the smallest gap that fits, which leaves the untouched end for last.
 void* take(size_t bytes) {
   if (bytes < kSmallest) return nullptr;
   const std::lock_guard<std::mutex> lock(arena().mutex);
@@ -63,7 +63,7 @@ void give_back(void* data, size_t bytes, void*) {
 
 using namespace fastnorm::arena;
 
-// It reserves addresses alone. Where even that is refused, it stays off.
+// Reserves only address space. If even that is refused, the arena stays off.
 void fastnorm_open_arena() {
   const std::lock_guard<std::mutex> lock(arena().mutex);
   if (arena().is_open) return;

@@ -8,7 +8,7 @@
 
 namespace fastnorm::arena {
 
-// Null if it is off or full, or the size is too small to gain.
+// Allocates. Null if the arena is off or full, or the size is too small to gain.
 void* take(size_t bytes);
 void give_back(void* data, size_t bytes, void*);
 

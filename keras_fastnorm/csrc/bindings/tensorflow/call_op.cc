@@ -74,7 +74,7 @@ struct CallOp {
     const int64_t* next = static_cast<const int64_t*>(shapes->data);
     const int64_t* const end = next + shapes->bytes() / sizeof(int64_t);
     std::vector<fastnorm_tensor> inputs, outputs;
-    // The outputs come first: an input that is held can't become one.
+    // Allocate the outputs first: TensorFlow won't reuse the buffer of an input that we hold.
     for (int i = 0; i < call.outputs(); ++i, next += 1 + *next) {
       if (next == end || *next < 0 || *next >= end - next) reject("Expected each output's shape.");
       outputs.push_back(*call.output(i, Shape(next + 1, next + 1 + *next), reusable(i, count)));

@@ -42,7 +42,7 @@ Tensor::Tensor(TF_Tensor* handle) : fastnorm_tensor{}, handle_(handle, TF_Delete
   rank = TF_NumDims(handle);
   sizes_.resize(rank);
   for (int i = 0; i < rank; ++i) sizes_[i] = TF_Dim(handle, i);
-  shape = sizes_.data();  // a move leaves it in place
+  shape = sizes_.data();  // stays valid when the Tensor is moved
   data = TF_TensorData(handle);
   const int type = TF_TensorType(handle);
   dtype = type == tf::kFloat                        ? FASTNORM_FLOAT32
@@ -128,7 +128,7 @@ const Tensor* Call::input(int index) {
   return keep(std::move(tensor));
 }
 
-// The interface takes these by value, so it can't check them.
+// fastnorm.h takes scalars by value, so their rank must be checked here.
 const Tensor* Call::scalar_input(int index, const char* name) {
   const Tensor* tensor = input(index);
   if (tensor->rank == 0) return tensor;
@@ -149,7 +149,7 @@ static void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] siz
 }
 
 const Tensor* Call::output(int index, const Shape& shape, const std::vector<int>& reusable) {
-  int64_t count = 1;  // TensorFlow would abort on a shape that can't be
+  int64_t count = 1;  // TensorFlow would abort on an invalid shape
   for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(count, size, &count) || shape.size() > 254) {
       reject("An output would have a negative size, or too large a one. Is the input too small?");

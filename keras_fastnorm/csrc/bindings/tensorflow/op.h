@@ -14,7 +14,7 @@ namespace fastnorm {
 
 using Shape = std::vector<int64_t>;
 
-// Thrown inside a binding, and handed to TensorFlow at its edge.
+// Thrown inside a binding. `guard` turns it into a TensorFlow status.
 struct OpError {
   int code;
   std::string message;

@@ -1,4 +1,4 @@
-// The ops that change variables. Those of the optimizer take all at once, as lists of inputs.
+// The ops that change variables. The optimizer's ops take all variables at once, as input lists.
 #include <algorithm>
 
 #include "bindings/tensorflow/op.h"

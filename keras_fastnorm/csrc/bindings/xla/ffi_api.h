@@ -40,7 +40,7 @@ struct Version {
   int major, minor;
 };
 
-// Asked for, in place of a run, when the handler is registered.
+// XLA passes this once, when the handler is registered, to ask for its version.
 struct MetadataLink {
   Link link;
   struct {
@@ -75,7 +75,7 @@ struct Buffer {
 struct Buffers {
   Head head;
   int64_t count;
-  const int* kinds;  // there is only one
+  const int* kinds;  // unused: XLA has only one kind of buffer
   const Buffer* const* items;
 };
 

@@ -81,7 +81,7 @@ Error* run(const Frame& frame) {
     read_attribute(view(*all.names[i]), all.kinds[i], all.values[i], &attributes);
   }
   const int64_t count = frame.inputs.count;
-  // The last inputs only make XLA wait for them.
+  // The last `awaited` inputs are only control dependencies.
   const int64_t unused = std::clamp<int64_t>(integer(all, "awaited"), 0, count);
   const auto inputs = tensors(frame.inputs, count - unused);
   const auto outputs = tensors(frame.outputs, frame.outputs.count);

@@ -12,12 +12,12 @@ static_assert(kLanes == 16);
 
 #if defined(FASTNORM_AVX512)
 
-// All 32 numbers in their order.
+// Rounds both vectors to bfloat16: the 16 numbers of `first`, and then those of `second`.
 FASTNORM_INLINE Bits round_both(Vec first, Vec second) {
   return bit_cast<Bits>(_mm512_cvtne2ps_pbh(second, first));
 }
 
-// Each lane of `first` in a pair with that of `second`.
+// Rounds both vectors to bfloat16, and pairs each lane of `first` with that of `second`.
 FASTNORM_INLINE Bits round_pairs(Vec first, Vec second) {
   const Bits lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return bit_cast<Bits>(
@@ -25,7 +25,7 @@ FASTNORM_INLINE Bits round_pairs(Vec first, Vec second) {
                                      bit_cast<__m512i>(round_both(first, second))));
 }
 
-// An index of 16 or more is into `b`.
+// Picks lanes by index: 0 to 15 from `a`, and 16 to 31 from `b`.
 FASTNORM_INLINE Bits select_lanes(Bits a, Bits indices, Bits b) {
   return bit_cast<Bits>(_mm512_permutex2var_epi32(bit_cast<__m512i>(a), bit_cast<__m512i>(indices),
                                                   bit_cast<__m512i>(b)));
@@ -84,7 +84,7 @@ inline void fence() {}
 
 thread_local Bits registers[8][16];
 
-// They start with NaNs, so that a test notices one that is not set.
+// The emulated registers start as NaNs, so that a test notices one that is never set.
 struct TileRegisters {
   TileRegisters() { memset(registers, 0xff, sizeof registers); }
 };

@@ -18,7 +18,7 @@ using Sums = Vec[kSide][2];
 
 FASTNORM_INLINE int clipped(int count) { return count < 0 ? 0 : count < kLanes ? count : kLanes; }
 
-// The depth is padded with zeros to whole steps.
+// Rounds b to bfloat16 pairs, and pads the depth with zeros to whole steps.
 void round_right(const Product& p, int steps, Operands& to) {
   const int width = active_isa().gemm.panel_columns;
   for (int j = 0; j < pieces(p.columns, kSide) * kSide; j += kLanes) {
@@ -36,7 +36,7 @@ void round_right(const Product& p, int steps, Operands& to) {
   }
 }
 
-// Four rounds of interleaving rows i and i + 8.
+// Transposes 16 x 16 words, by four rounds of interleaving rows i and i + 8.
 FASTNORM_INLINE void transpose(Bits (&rows)[kLanes]) {
   const Bits low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
   for (int round = 0; round < 4; ++round) {
@@ -49,7 +49,7 @@ FASTNORM_INLINE void transpose(Bits (&rows)[kLanes]) {
   }
 }
 
-// Rows past the last are zeros.
+// Rounds kSide rows of a, from `first` on, to bfloat16 pairs. Rows past the end are zeros.
 void round_left(const Product& p, int first, int steps, Operands& to) {
   const auto part = [&](int64_t line, int offset, int count) FASTNORM_LAMBDA {
     return count > 0 ? load(p.a + line * p.a_stride + offset, clipped(count)) : Vec{};
@@ -71,7 +71,7 @@ void round_left(const Product& p, int first, int steps, Operands& to) {
   }
 }
 
-// Each tile sums the rows of `left` with two neighbours of `right`.
+// Each tile's `sum` multiplies the rows of `left` by column groups `group` and `group + 1`.
 
 struct DotTile {
   void sum(const Operands& x, int group, int rows, int steps, Sums& to) const {
