@@ -37,7 +37,7 @@ class Variables {
     Shape shape = shapes_[i];
     if (rows && rows->sparse) {
       if (shape.empty() || rows->count < 0)
-        reject("Expected a sparse gradient to have a variable with rows, and a count of 0 or more.");
+        reject("Expected a sparse gradient to have a non-scalar variable and a row count >= 0.");
       const int64_t limit = std::exchange(shape[0], rows->count);
       p.slice = limit ? p.size / limit : 0;
       for (int64_t number = 0; number < rows->count; ++number) {
