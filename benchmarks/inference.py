@@ -1,10 +1,7 @@
-"""Prediction against dedicated runtimes, and a step that trains only a head."""
+"""Prediction on live weights, and a step that trains only a head."""
 
 import functools
-import statistics
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,14 +9,13 @@ import page
 import settings
 import steps
 
-from keras_fastnorm import cgroups, convert
+from keras_fastnorm import convert
 from keras_fastnorm.native import library
 from keras_fastnorm.tools.cli import workloads
 from keras_fastnorm.tools.cli.contenders import Contender
 from keras_fastnorm.tools.timing.pairing import ratio
 
 MODELS = ("ResNet50", "MobileNetV2", "EfficientNetB0")
-_PEERS = {"ONNX Runtime": "onnxruntime_step", "OpenVINO": "openvino_step"}
 
 
 def model_of(name: str) -> keras.Model:
@@ -44,26 +40,6 @@ def keras_step(name: str, batch_size: int, fused: bool) -> Callable[[], float]:
     return lambda: float(np.abs(model.predict_on_batch(x)).mean())
 
 
-def onnxruntime_step(path: str, batch_size: int) -> Callable[[], float]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cgroups.cores()
-    session = onnxruntime.InferenceSession(path, options)
-    feed = {session.get_inputs()[0].name: images(batch_size)}
-    return lambda: float(np.abs(session.run(None, feed)[0]).mean())
-
-
-def openvino_step(path: str, batch_size: int) -> Callable[[], float]:
-    import openvino
-
-    core, x = openvino.Core(), images(batch_size)
-    model = core.read_model(path)
-    model.reshape(x.shape)
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return lambda: float(np.abs(compiled(x)[0]).mean())
-
-
 def export(model: keras.Model, path: str, x: np.ndarray) -> None:
     # The exporter would take a `Normalization` layer's constants for further inputs.
     for layer in model.layers:
@@ -73,7 +49,7 @@ def export(model: keras.Model, path: str, x: np.ndarray) -> None:
     model.export(path, format="onnx", verbose=False)
 
 
-def _prediction_row(name: str, path: str, size: int) -> list[object]:
+def _prediction_row(name: str, size: int) -> list[object]:
     own = {"name": name, "batch_size": size}
     sides = {
         s: Contender("inference:keras_step", own | {"fused": s == "fused"}) for s in steps.SIDES
@@ -81,34 +57,16 @@ def _prediction_row(name: str, path: str, size: int) -> list[object]:
     entries = settings.on_and_off(sides)
     if size == 1 and library.require().isa == "avx2":  # there oneDNN takes minutes for one image
         del entries["stock on"]
-    for peer, function in _PEERS.items():
-        entries[peer] = Contender(f"inference:{function}", {"path": path, "batch_size": size})
-    found = steps.race(entries, 7)
+    found = steps.race(entries, 5)
     stock, fused = (found[settings.better(found, side)] for side in steps.SIDES)
     np.testing.assert_allclose([r.first_loss for r in found.values()], stock.first_loss, 1e-3)
-    best = min((found[peer].seconds for peer in _PEERS), key=statistics.median)
-    both = found["fused on"], found["fused off"]
-    cells = [
-        name,
-        size,
-        steps.ms(stock),
-        steps.ms(*both),
-        f"**{ratio(stock.seconds, fused.seconds)}**",
-    ]
-    cells += [steps.ms(found[peer]) for peer in _PEERS]
-    return [*cells, *(ratio(best, own.seconds) for own in both)]
+    both = steps.ms(found["fused on"], found["fused off"])
+    return [name, size, steps.ms(stock), both, f"**{ratio(stock.seconds, fused.seconds)}**"]
 
 
-def prediction(names: tuple[str, ...] = MODELS, sizes: tuple[int, ...] = (16, 1)) -> str:
-    rows = []
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            model, path = model_of(name), str(Path(folder, "model.onnx"))
-            export(model, path, images(1))
-            rows += [_prediction_row(name, path, size) for size in sizes]
-    header = ["model", "batch", "stock, ms", "fused, ms, on / off", "speed-up"]
-    header += [*(f"{p}, ms" for p in _PEERS), "our speed over the faster peer's, on", "off"]
-    return page.table(header, rows)
+def prediction() -> str:
+    rows = [_prediction_row(name, size) for name in MODELS for size in (16, 1)]
+    return page.table(["model", "batch", "stock, ms", "fused, ms, on / off", "speed-up"], rows)
 
 
 def head_step(name: str, fused: bool) -> Callable[[], float]:

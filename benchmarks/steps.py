@@ -68,7 +68,7 @@ def _sides(workload: Workload, **environment: str) -> dict[str, Contender]:
     return {side: workload.contender(side == "fused", **environment) for side in SIDES}
 
 
-def with_either_setting(sides: Mapping[str, Contender], rounds: int = 5) -> list[object]:
+def with_either_setting(sides: Mapping[str, Contender], rounds: int = 3) -> list[object]:
     found = race(on_and_off(sides), rounds)
     times = [ms(found[f"{side} on"], found[f"{side} off"]) for side in SIDES]
     return [*times, *gains(found), ratio(found["fused off"].seconds, found["fused on"].seconds)]

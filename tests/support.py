@@ -252,7 +252,8 @@ def norm_rows(model):
     """The report's rows of the batch norms."""
     norms = keras_api.all_layers(model)
     names = {x.name for x in norms if isinstance(x, keras.layers.BatchNormalization)}
-    return [row for row in report(model) if row.layer in names]
+    # A block may have the same name as the norm inside it.
+    return [x for x in report(model) if x.layer in names and "have their own rows" not in x.reason]
 
 
 def printed(found):

@@ -23,6 +23,7 @@ from typing import Any
 from keras_fastnorm.graph import liveness
 
 RUNTIME = "_keras_fastnorm_runtime"
+_WRAPPER = "_keras_fastnorm_wrapper"
 _OPERATORS = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -53,16 +54,16 @@ def rewritten(code: types.CodeType, filename: str) -> types.CodeType | str:
         definition.body
     )
     definition.decorator_list = []
-    # The wrapping class keeps private names mangled, and `outer` keeps free variables free.
+    # The wrapping class keeps private names mangled, and the wrapper keeps free variables free.
     inner = f"class {class_name}: pass" if class_name else "pass"
-    module: Any = ast.parse(f"def outer({', '.join((RUNTIME, *code.co_freevars))}):\n {inner}")
+    module: Any = ast.parse(f"def {_WRAPPER}({', '.join((RUNTIME, *code.co_freevars))}):\n {inner}")
     holder = module.body[0].body[0] if class_name else module.body[0]
     holder.body = [definition]
-    # Else the names of the function and of its class would become variables of `outer`.
+    # Else the names of the function and of its class would become variables of the wrapper.
     if (name := class_name or definition.name) not in code.co_freevars:
         module.body[0].body.insert(0, ast.Global([name]))
     compiled = _compiled(ast.fix_missing_locations(module), code)
-    return next(each for each in _codes(compiled) if each.co_name == code.co_name != "outer")
+    return next(each for each in _codes(compiled) if each.co_name == code.co_name)
 
 
 def _compiled(module: ast.Module, like: types.CodeType) -> types.CodeType:

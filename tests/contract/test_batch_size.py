@@ -59,7 +59,7 @@ def gpu(monkeypatch):
     def attach(model, capacity, error=exhaustion):
         sizes = []
 
-        def step(_, x, y):
+        def step(_, x, y, sample_weight):
             sizes.append(len(x))
             assert all(np.isfinite(keras.ops.convert_to_numpy(w)).all() for w in model.weights)
             if len(x) > capacity:

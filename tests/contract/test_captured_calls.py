@@ -190,6 +190,25 @@ def test_a_report_before_any_call_passes_over_code_that_needs_real_tensors():
     assert row_of(model)[1:3] == ("native", ("relu",))
 
 
+def outer(x):
+    return ops.relu(x)
+
+
+class WithAHelperNamedOuter(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm = layers.BatchNormalization(name="norm")
+
+    def call(self, x):
+        return outer(self.norm(x))
+
+
+def test_a_helper_may_have_any_name():
+    x, layer = normal((2, 3)), convert(WithAHelperNamedOuter())
+    assert_close(layer(x, training=True), WithAHelperNamedOuter()(x, training=True))
+    assert norm_rows(layer)[0].fused_with == ("relu",)
+
+
 class Failing(Unit):
     def call(self, x):
         y = self.branch(x)
@@ -238,8 +257,8 @@ def test_under_nnx_the_gradients_are_stocks_and_the_report_says_why():
     script = """
         import jax, keras, numpy as np
         from flax import nnx
-        from support import LOSS, assert_close, images, residual_network
-        from keras_fastnorm import FastNormCallback, convert, report
+        from support import LOSS, assert_close, images, norm_rows, residual_network
+        from keras_fastnorm import FastNormCallback, convert
 
         x, y = images(4)
         stock = residual_network(False)

@@ -7,6 +7,7 @@ from models import Norm, chain_of_sums, twins
 from support import BACKEND, assert_close, forward_backward, normal, route_of, run_python
 
 from keras_fastnorm import convert, report
+from keras_fastnorm.native import library
 
 pytestmark = [
     pytest.mark.usefixtures("native_for_any_shape"),
@@ -105,4 +106,5 @@ def test_without_the_compiled_library():
         print(*norm_rows(models[0])[0][1::2], sep=": ")
     """
     route = "framework" if BACKEND == "torch" else "portable"
-    assert run_python(script).splitlines() == ["1", f"{route}: the compiled library is missing"]
+    warnings, row = run_python(script).splitlines()
+    assert (warnings, row) == ("1", f"{route}: the compiled library is missing. {library.REMEDY}")

@@ -149,7 +149,7 @@ class Derived(layers.Conv2D):
         (Own, "not one of Keras' layers"),
         (lambda: Derived(4, 1), "a subclass (Derived). Hold Keras' layer"),
         (lambda: layers.Dense(4), "so few rows. A larger batch"),
-        (lambda: layers.Conv2D(16, 1, dtype="float64"), "float64. Use float32"),
+        (lambda: layers.MaxPooling2D(dtype="float64"), "float64. Use float32"),
         (lambda: layers.GlobalAveragePooling2D("channels_first"), 'Use `data_format="channels_l'),
     ],
 )

@@ -16,7 +16,7 @@ struct Strip {
   int count, pixels, channels;
   int source_pixels, target_pixels;  // from each to the next
   int64_t source_step, target_step;  // the same, in floats
-  const float* unread;  // the source row to prefetch, which no earlier row has read
+  const float* unread;               // the source row to prefetch, which no earlier row has read
 };
 
 struct Planes {
