@@ -41,7 +41,7 @@ def chart(ratios: Mapping[str, Sequence[float]], path: Path, title: str) -> None
     """A bar for each model, from its median and quartiles."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.2), dpi=110, layout="constrained")
+    figure = Figure(figsize=(7.5, 5.4), dpi=110, layout="constrained")
     axes, spans = figure.subplots(), list(ratios.values())
     errors = [[m - low for m, low, _ in spans], [high - m for m, _, high in spans]]
     bars = axes.barh(list(ratios), [span[0] for span in spans], xerr=errors, color="#1b7f5c")

@@ -56,14 +56,12 @@ class Estimate(NamedTuple):
             return "The share of the work that our kernels run is unknown until the model is built."
         step = "a training step" if self.is_training else "a prediction"
         text = f"Our kernels run about {self.share:.0%} of the work of {step}."
-        if self.share - self.product_share >= _SMALL_GAIN:
-            return text
-        if self.product_share < _SMALL_GAIN:
-            return f"{text} Expect little gain in it."
-        return (
-            f"{text} Expect little gain in it: {self.product_share:.0%} is matrix products, "
-            "which the framework runs nearly as fast."
-        )
+        if self.product_share >= _SMALL_GAIN:
+            text += (
+                f" But {self.product_share:.0%} of the work is matrix products, which the "
+                "framework runs nearly as fast."
+            )
+        return text + " Expect little gain." * (self.share - self.product_share < _SMALL_GAIN)
 
 
 def estimate(

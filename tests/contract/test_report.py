@@ -85,7 +85,7 @@ def test_a_model_of_matrix_products_is_told_that_it_gains_little(capsys):
     found, line = report(model), line_of(capsys)
     assert found.share > 0.75 and "dense layers 2 native" in line
     for text in (printed(found), line):
-        assert re.search(r"Expect little gain in it: [678]\d% is matrix products", text)
+        assert re.search(r"[678]\d% of the work is matrix products.* Expect little gain", text)
 
 
 @pytest.mark.parametrize(("kind", "gains"), [(layers.LSTM, True), (layers.SimpleRNN, False)])
