@@ -27,8 +27,12 @@ def native(ops):
 
 @functools.cache
 def two_replicas():
-    """One for all tests: a second strategy would reuse the first one's collective keys."""
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    """One for all tests, with collective keys that the guide's own strategy doesn't reuse."""
+
+    class Mirrored(tf.distribute.MirroredStrategy):
+        _collective_key_base = 1000
+
+    return Mirrored(["CPU:0", "CPU:1"])
 
 
 def per_replica(strategy, values):
