@@ -13,9 +13,13 @@ from transformer_models import Task
 from keras_fastnorm import FastNormCallback, benchmark, report
 
 
-def _application(name: str, batch: int) -> Task:
+def application(name: str, batch: int) -> Task:
     model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
-    return model, np.random.default_rng(0).random((batch, 224, 224, 3)), np.arange(batch)
+    return (
+        model,
+        np.random.default_rng(0).random((batch, 224, 224, 3), np.float32),
+        np.arange(batch),
+    )
 
 
 def _recommender() -> Task:
@@ -24,8 +28,8 @@ def _recommender() -> Task:
 
 
 _MODELS: dict[str, Callable[[], Task]] = {
-    "MobileNetV2, batch 8": lambda: _application("MobileNetV2", 8),
-    "ResNet50, batch 4": lambda: _application("ResNet50", 4),
+    "MobileNetV2, batch 8": lambda: application("MobileNetV2", 8),
+    "ResNet50, batch 4": lambda: application("ResNet50", 4),
     "LSTM": small_models.lstm,
     "Recommender": _recommender,
     "Digits": lambda: small_models.digits(128),

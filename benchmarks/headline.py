@@ -55,7 +55,7 @@ def table() -> str:
     speeds = [_numbers(row["our speed over the faster peer's"])[0] for row in served]
     return (
         f"{page.table(['speed-up over stock Keras', *ALL_BACKENDS.values()], lines)}\n\n"
-        f"ResNet50 trains in {fused / stock:.0%} of stock's peak memory on TensorFlow. For serving, "
-        f"a `Predictor` answers one request at\n{min(speeds):.2f} to {max(speeds):.2f} times the "
-        "speed of ONNX Runtime or OpenVINO, whichever is faster, with no export."
+        f"ResNet50 trains in {fused / stock:.0%} of stock's peak memory on TensorFlow. "
+        f"For serving, a `Predictor` answers a request at\n{min(speeds):.2f} to {max(speeds):.2f} "
+        "times the speed of ONNX Runtime or OpenVINO, whichever is faster, with no export."
     )

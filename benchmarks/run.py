@@ -22,7 +22,7 @@ SECTIONS = {
     "peers": "steps:peers",
     "batches": "steps:batches",
     "modes": "steps:modes",
-    "bfloat16": "steps:bfloat16",
+    "bfloat16": "bfloat16:table",
     "prediction": "inference:prediction",
     "serving": "serving:speed",
     "latency": "serving:latency",

@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 import page
 from settings import better, on_and_off
 
-from keras_fastnorm import hardware
 from keras_fastnorm.native import library
 from keras_fastnorm.tools.cli import bench, contenders, doctor
 from keras_fastnorm.tools.cli.contenders import Contender, Result
@@ -116,17 +115,6 @@ def modes() -> str:
     }
     rows = [[name, *with_either_setting(_sides(case), 3)] for name, case in cases.items()]
     return page.table(["case", *EITHER_SETTING], rows)
-
-
-def bfloat16(names: Iterable[str] = (*MAIN_MODELS, "Xception", "ConvNeXtTiny", "VGG16")) -> str:
-    if hardware.best_precision() != "mixed_bfloat16":
-        return "Not measured: this machine's CPU has no bfloat16 instructions."
-    rows = []
-    for name in names:
-        cases = {p: Workload(name, 8, precision=p) for p in ("float32", "mixed_bfloat16")}
-        full, half = race({p: _sides(case)["fused"] for p, case in cases.items()}, 3).values()
-        rows.append([name, ratio(full.seconds, half.seconds)])
-    return page.table(["model, batch 8", "fused speed in bfloat16, over float32"], rows)
 
 
 def backends() -> str:

@@ -1,8 +1,9 @@
-"""Checks and times, at first use, the product's tiles that we haven't run on real hardware."""
+"""Checks and times, at first use, the product's tiles whose speed differs much between CPUs."""
 
 import functools
+import statistics
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,9 @@ from keras_fastnorm.native import library
 from keras_fastnorm.ops.base import Launch, with_prologue
 from keras_fastnorm.ops.conv import NO_EPILOGUE, Conv
 
-_ROWS, _DEPTH, _COLUMNS = 395, 301, 530  # several blocks each, and a tail
+# The rows, depth and columns of two products.
+_CHECKED = 395, 301, 530  # several blocks each, and a tail
+_TIMED = 3072, 512, 256  # whole blocks, and enough of them to outweigh a call's fixed cost
 _LEAST_GAIN = 1.2  # of bfloat16 over our float32
 _LEAST_SHARE = 0.9  # of NumPy's speed, whose BLAS stands for the framework's
 
@@ -22,8 +25,12 @@ def bfloat16_tile() -> str:
     core = library.load()
     tiles = [] if isinstance(core, str) else core.supported_tiles
     real = [tile for tile in tiles if not tile.endswith("stand_in")]
-    passing = (t for t in real if is_right(t) and seconds("") > _LEAST_GAIN * seconds(t))
-    return next(passing, "")
+    return next((tile for tile in real if is_right(tile) and _gain(tile) > _LEAST_GAIN), "")
+
+
+def _gain(tile: str) -> float:
+    """The median of paired ratios, so that a busy moment doesn't change a model's precision."""
+    return statistics.median(seconds("") / seconds(tile) for _ in range(7))
 
 
 @functools.cache
@@ -35,14 +42,15 @@ def float32_reason(isa: str) -> str:
         return "our kernels are for AVX2, AVX-512 and NEON"
     if not is_right(""):
         return "our product failed its check on this CPU"
-    x, kernel, _ = _operands()
+    x, kernel, _ = _operands(_TIMED, np.ones)
     theirs = min(timeit.repeat(lambda: x @ kernel, number=1, repeat=4))
     return "" if theirs > _LEAST_SHARE * seconds("") else "our product is the slower on this CPU"
 
 
 def is_right(tile: str) -> bool:
     """Checks a tile against NumPy, also in the weight gradient, whose transposed read differs."""
-    op, (x, kernel, dy) = Conv(layout="matrix", tile=tile), _operands()
+    op = Conv(layout="matrix", tile=tile)
+    x, kernel, dy = _operands(_CHECKED, np.random.default_rng(0).standard_normal)
     y, dkernel = np.empty_like(dy), np.empty_like(kernel)
     run_on_arrays(op.forward(x, kernel, None, *NO_EPILOGUE), [y])
     run_on_arrays(with_prologue(op, "conv_weight_gradient", (x, dy)), [dkernel])
@@ -52,7 +60,7 @@ def is_right(tile: str) -> bool:
 
 
 def seconds(tile: str) -> float:
-    x, kernel, y = _operands()
+    x, kernel, y = _operands(_TIMED, np.ones)
     launch = Conv(layout="matrix", tile=tile).forward(x, kernel, None, *NO_EPILOGUE)
     return min(timeit.repeat(lambda: run_on_arrays(launch, [y]), number=1, repeat=4))
 
@@ -66,7 +74,6 @@ def run_on_arrays(launch: Launch, outputs: Sequence[np.ndarray]) -> None:
     library.require().call(launch.name, inputs, results, launch.attributes, launch.absent)
 
 
-def _operands() -> list[np.ndarray]:
-    shapes = (_ROWS, _DEPTH), (_DEPTH, _COLUMNS), (_ROWS, _COLUMNS)
-    rng = np.random.default_rng(0)
-    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+def _operands(sizes: tuple[int, int, int], fill: Callable[..., np.ndarray]) -> list[np.ndarray]:
+    rows, depth, columns = sizes
+    return [fill(shape, np.float32) for shape in ((rows, depth), (depth, columns), (rows, columns))]

@@ -74,11 +74,11 @@ void round_left(const Product& p, int first, int steps, Operands& to) {
 // Each tile's `sum` multiplies the rows of `left` by column groups `group` and `group + 1`.
 
 struct DotTile {
-  void sum(const Operands& x, int group, int rows, int steps, Sums& to) const {
+  void sum(const Operands& x, int group, int rows, int depth, Sums& to) const {
     constexpr int kRows = 8;
     for (int top = 0; top < rows; top += kRows) {
       Vec sums[kRows][2] = {};
-      for (int k = 0; k < steps * kLanes; ++k) {
+      for (int k = 0; k < pieces(depth, 2); ++k) {
 #pragma GCC unroll 8
         for (int i = 0; i < kRows; ++i) {
           uint32_t pair;
@@ -94,14 +94,14 @@ struct DotTile {
 };
 
 struct AmxTile : TileRegisters {
-  void sum(const Operands& x, int group, int, int steps, Sums& to) const {
+  void sum(const Operands& x, int group, int, int depth, Sums& to) const {
     constexpr int kLeft = sizeof x.left[0], kRight = sizeof(Bits), kSums = sizeof to[0];
     fence();
     FASTNORM_TILE_ZERO(0);
     FASTNORM_TILE_ZERO(1);
     FASTNORM_TILE_ZERO(2);
     FASTNORM_TILE_ZERO(3);
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < pieces(depth, kSide); ++step) {
       FASTNORM_TILE_LOAD(4, &x.left[0][step], kLeft);
       FASTNORM_TILE_LOAD(6, &x.right[group][step * kLanes], kRight);
       FASTNORM_TILE_DOT(0, 4, 6);
@@ -139,7 +139,7 @@ void multiply(const Product& given) {
     for (int column = 0; column < p.columns; column += kSide) {
       for (Fetcher& fetcher : fetchers) fetcher.step();
       Sums sums;
-      tile.sum(x, column / kLanes, rows, steps, sums);
+      tile.sum(x, column / kLanes, rows, p.depth, sums);
       for (int half = 0, j = column; half < 2 && j < p.columns; ++half, j += kLanes) {
         const int count = clipped(p.columns - j);
         for (int64_t i = 0; i < rows; ++i) {
