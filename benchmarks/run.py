@@ -2,7 +2,7 @@
 
 python benchmarks/run.py [SECTION ...]
 
-All sections take about three hours on two cores, and 20 GB. Nothing else should run meanwhile.
+All sections take about two hours on two cores, and 20 GB. Nothing else should run meanwhile.
 """
 
 import argparse
