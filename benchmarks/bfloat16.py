@@ -1,6 +1,5 @@
 """`precision="auto"` on a CPU with bfloat16 instructions, against both alternatives to it."""
 
-import statistics
 from collections.abc import Callable
 
 import keras
@@ -8,12 +7,11 @@ import numpy as np
 import page
 import transformer_models
 from estimates import application
-from settings import better, on_and_off
+from settings import better, on_and_off, over_fastest
 from steps import ms, race
 
 from keras_fastnorm import FastNormCallback, hardware
 from keras_fastnorm.tools.cli.contenders import Contender
-from keras_fastnorm.tools.timing.pairing import ratio
 
 _MODELS = ("ResNet50", "MobileNetV2", "ConvNeXtTiny", "encoder")
 _SIDES = ("stock in bfloat16", "ours in float32", 'ours with "auto"')
@@ -40,7 +38,7 @@ def table() -> str:
         found = race({_SIDES[0]: sides.pop(_SIDES[0]), **on_and_off(sides)}, 5)
         *others, auto = results = [found[better(found, side)] for side in _SIDES]
         np.testing.assert_allclose([r.first_loss for r in others], auto.first_loss, 0.05)
-        best = min((other.seconds for other in others), key=statistics.median)
-        rows.append([name, *map(ms, results), f"**{ratio(best, auto.seconds)}**"])
+        gain = over_fastest((other.seconds for other in others), auto.seconds)
+        rows.append([name, *map(ms, results), gain])
     header = ["model", *(f"{side}, ms" for side in _SIDES), '"auto" over the faster of the others']
     return page.table(header, rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import inference
 import keras
 import numpy as np
 import page
@@ -15,11 +16,7 @@ from keras_fastnorm import FastNormCallback, benchmark, report
 
 def application(name: str, batch: int) -> Task:
     model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
-    return (
-        model,
-        np.random.default_rng(0).random((batch, 224, 224, 3), np.float32),
-        np.arange(batch),
-    )
+    return model, inference.images(batch), np.arange(batch)
 
 
 def _recommender() -> Task:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import page
 import torch
+from settings import over_fastest
 
 from keras_fastnorm.native import library, trials
 from keras_fastnorm.ops.conv import NO_EPILOGUE, Conv
@@ -69,8 +70,8 @@ def _row(rows: int, depth: int, columns: int) -> list[str]:
     times = pairing.alternate({name: pairing.timer(step, 0.1) for name, step in steps.items()}, 7)
     np.testing.assert_allclose(ours, theirs, 0, 1e-2)
     rates = [2e-9 * rows * depth * columns / statistics.median(own) for own in times.values()]
-    best = min(times["oneDNN"], times["LIBXSMM"], key=statistics.median)
-    return [*(f"{rate:.0f}" for rate in rates), f"**{pairing.ratio(best, times['ours'])}**"]
+    gain = over_fastest([times["oneDNN"], times["LIBXSMM"]], times["ours"])
+    return [*(f"{rate:.0f}" for rate in rates), gain]
 
 
 def rivals() -> str:

@@ -1,7 +1,6 @@
 """`Predictor` against dedicated runtimes, which run the same model exported to ONNX."""
 
 import multiprocessing
-import statistics
 import tempfile
 import threading
 import time
@@ -16,11 +15,11 @@ import numpy as np
 import page
 import steps
 import transformer_models
+from settings import over_fastest
 
 from keras_fastnorm import Predictor, cgroups
 from keras_fastnorm.tools.batch_size.memory import resident_mb
 from keras_fastnorm.tools.cli.contenders import Contender
-from keras_fastnorm.tools.timing.pairing import ratio
 
 _MODELS = {"ResNet50": (1, 16), "MobileNetV2": (1,), "encoder": (1,)}
 _RUNTIMES = ("Predictor", "ONNX Runtime", "OpenVINO")
@@ -94,10 +93,8 @@ def speed() -> str:
                 entries = {r: Contender("serving:step", {"runtime": r, **own}) for r in _RUNTIMES}
                 ours, *peers = found = list(steps.race(entries, 9).values())
                 np.testing.assert_allclose([r.first_loss for r in peers], ours.first_loss, 1e-3)
-                best = min((peer.seconds for peer in peers), key=statistics.median)
-                rows.append(
-                    [name, batch, *map(steps.ms, found), f"**{ratio(best, ours.seconds)}**"]
-                )
+                gain = over_fastest((peer.seconds for peer in peers), ours.seconds)
+                rows.append([name, batch, *map(steps.ms, found), gain])
     header = ["model", "batch", *(f"{runtime}, ms" for runtime in _RUNTIMES)]
     return page.table([*header, "our speed over the faster peer's"], rows)
 

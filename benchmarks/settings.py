@@ -5,7 +5,7 @@ import functools
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -33,6 +33,11 @@ def better(results: Mapping[str, Result], side: str) -> str:
     """The name of that side's faster result."""
     own = [name for name in results if name in (side, f"{side} on", f"{side} off")]
     return min(own, key=lambda name: statistics.median(results[name].seconds))
+
+
+def over_fastest(rivals: Iterable[Sequence[float]], ours: Sequence[float]) -> str:
+    """A table's cell: our speed over that of the rival with the least median time."""
+    return f"**{pairing.ratio(min(rivals, key=statistics.median), ours)}**"
 
 
 def small_steps(
