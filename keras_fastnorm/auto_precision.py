@@ -1,4 +1,4 @@
-"""Decides whether `precision="auto"` should keep a model in float32 despite the hardware."""
+"""Decides whether a model gains from `precision="auto"` on hardware with a fast half precision."""
 
 import math
 
@@ -24,6 +24,15 @@ def reason_against(model: keras.Model, policy: str) -> str:
     ):
         return "our convolutions need float32, and gain more in this model than bfloat16 would"
     return ""
+
+
+def advice(model: keras.Model) -> list[str]:
+    """A note for the user of a float32 model, if half precision is worth a try."""
+    best = hardware.best_precision(model)
+    # Where these convolutions dominate, even our bfloat16 product gains little or nothing.
+    if best == "float32" or (best == "mixed_bfloat16" and _has_faster_convolutions(model)):
+        return []
+    return [f'Pass precision="auto" to train in {best}, which speeds up large layers here.']
 
 
 def _has_faster_convolutions(model: keras.Model) -> bool:

@@ -142,9 +142,7 @@ class FastNormCallback(keras.callbacks.Callback):
         if state and state.given_up:
             notes.append(f"The precision is left alone, since {state.given_up}.")
         elif self._precision is None and _policies(model) == {"float32"}:
-            best = hardware.best_precision(model)
-            if best != "float32" and not auto_precision.reason_against(model, best):
-                notes.append(f'Pass precision="auto" to train in {best}, which is faster here.')
+            notes += auto_precision.advice(model)
         if hardware.is_tensorflow_on_a_gpu() and keras_api.steps_are_compiled(model):
             notes.append(notices.XLA_ON_A_GPU)
         notices.announce(" ".join([_summary(model), *notes, *traces.notes(model)]))

@@ -162,6 +162,7 @@ def test_the_callbacks_line_says_what_xla_means_on_a_gpu(monkeypatch, capsys, xl
 )
 def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag, dtype):
     from keras_fastnorm.native import kernels as native
+    from keras_fastnorm.native import trials
 
     monkeypatch.setattr(hardware, "best_precision", lambda model: "mixed_bfloat16")
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {flag})
@@ -170,3 +171,7 @@ def test_auto_keeps_float32_where_ours_gain_more(monkeypatch, capsys, make, flag
     set_up(FastNormCallback("auto"), model)
     assert (half_precision.state_of(model) is None) == (dtype == "float32")
     assert ("our convolutions need float32" in capsys.readouterr().err) == (dtype == "float32")
+    # Our bfloat16 product makes no difference to which models are told to try "auto".
+    monkeypatch.setattr(trials, "bfloat16_tile", lambda: "avx512_bf16")
+    set_up(FastNormCallback(), convolutional(make()))
+    assert ('Pass precision="auto"' in capsys.readouterr().err) == (dtype == "bfloat16")
