@@ -35,7 +35,8 @@ class Node(NamedTuple):
         defaults = vars(Op) | vars(type(self.op))
         settings = vars(self.op).items()
         inputs += [f"{k}={v}" for k, v in settings if k not in defaults or defaults[k] != v]
-        return f"{', '.join(map(str, self.outputs))} = {self.op.name}({', '.join(inputs)})"
+        call = f"{self.op.name}({', '.join(inputs)})"
+        return f"{', '.join(map(str, self.outputs))} = {call}" if self.outputs else call
 
 
 class Note(NamedTuple):

@@ -67,6 +67,22 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch):
     assert_close(names["model"](x), stock(x))
 
 
+@pytest.mark.parametrize(
+    ("page", "lines"),
+    [
+        ("architecture", [r".* = conv\(.*", r".* = batch_norm\(.*relu.*", r"moving_average\(.*"]),
+        (
+            "kernels",
+            ["layer .*", r"conv\S* +native.*", r"\S+ +native +relu", r"re_lu\S* +native.*"],
+        ),
+        ("limits", ["layer .*", r"dense\S* +stock .* so few rows.*", ".*"]),
+    ],
+)
+def test_an_opening_example_prints_what_its_page_says(page, lines, capsys):
+    exec(next(b.values[0] for b in blocks(signatures=False) if b.id.startswith(page)), {})
+    assert re.fullmatch(r" *\n".join([*lines, ""]), capsys.readouterr().out)
+
+
 def answer_to(names, batch):
     """The status from the guide's web handler."""
     body, found = json.dumps(batch.tolist()).encode(), []
