@@ -4,6 +4,11 @@ import shutil
 from collections import defaultdict
 from importlib import metadata
 
+from startup import sitecustomize
+
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(sitecustomize.__file__), os.getenv("PYTHONPATH")])
+)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -64,19 +69,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
-def pytest_collection_finish():
-    """Tracing makes millions of objects, and each full collection would walk a whole framework."""
-    gc.freeze()
-    gc.set_threshold(100_000, 20, 20)
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton would report its own types as leaked
-
-
 @pytest.fixture(autouse=True)
 def clean_process(monkeypatch):
     """Each test starts with no settings, and leaves none."""
+    # Earlier tests' dead models slow TensorFlow down. Freezing the rest keeps collections quick.
+    gc.collect()
+    gc.freeze()
     for name in (kernels.VARIABLE, cudnn.PERSISTENT, cudnn.WORKSPACE):
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)

@@ -1,7 +1,6 @@
 """From a file's bytes to its picture, or to the reason why there is none."""
 
 import io
-import os
 import struct
 import subprocess
 import sys
@@ -204,7 +203,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     peak_kib = subprocess.check_output(
         [sys.executable, "-c", script],
         input=raw_png(14000, 14000, bits, colour_type, rows),
-        env=os.environ | {"PYTHONPATH": str(EXAMPLES)},
+        cwd=EXAMPLES,
     )
     assert 1024 * int(peak_kib) < 1.5e9
 
