@@ -243,6 +243,7 @@ def test_bench_times_keras_own_default(timings, monkeypatch, capsys, gpu, mode, 
     assert main(["bench", "--mode=all", "--json"]) == 0
     summary = json.loads(capsys.readouterr().out)
     assert (summary["default"], len(summary["rows"])) == (mode, 6)
+    assert (summary["same_loss"], summary["values_compared"]) == (True, False)
     assert max(row["speedup"]["median"] for row in summary["rows"]) == best
     assert summary["fastest"] == [
         "model.compile(..., jit_compile=False)",
@@ -256,4 +257,5 @@ def test_all_modes_may_favour_stock_and_survive_a_failure(timings, capsys):
     assert main(["bench", "--mode=all"]) == 0
     printed = capsys.readouterr().out
     assert "eager  failed: No kernel." in printed
+    assert "compared only roughly" in printed  # these stand-ins give no values
     assert printed.endswith("model.compile(..., jit_compile=True)\n    model.fit(...)\n")

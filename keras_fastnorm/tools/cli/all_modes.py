@@ -49,7 +49,7 @@ def run(workload: Workload, rounds: int, as_json: bool) -> int:
             "failures": failures,
             "fastest": _lines(fastest, precision, workload.work),
         },
-        "same_loss": all(row["same_loss"] for row in rows),
+        **{key: all(row[key] for row in rows) for key in ("same_loss", "values_compared")},
     }
     print(json.dumps(summary, indent=2) if as_json else _table(summary))
     if not summary["same_loss"]:
@@ -71,6 +71,7 @@ def _against_the_default(default: Workload, mode: str, rounds: int) -> list[dict
             "peak_memory_mb": result.peak_mb,
             "speedup": pairing.ratio(baseline.seconds, result.seconds)._asdict(),
             "same_loss": bench.same_loss(baseline, result, precision),
+            "values_compared": bench.is_telling(baseline, precision),
         }
         for side in ("stock", "fused")
         for result in [results[f"{side} {mode}"]]
@@ -100,4 +101,5 @@ def _table(summary: dict[str, Any]) -> str:
         figures = f"{row['ms_per_batch']:13.1f}{row['peak_memory_mb']:10.0f}"
         lines.append(f"{row['mode']:7}{row['side']:7}{figures}  {gain}")
     lines += [f"{mode:7}failed: {why}" for mode, why in summary["failures"].items()]
+    lines.append(bench.verdict(summary))
     return "\n".join([*lines, "\nThe fastest:", *(f"    {line}" for line in summary["fastest"])])

@@ -96,12 +96,12 @@ def heading(summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def _verdict(summary: dict[str, Any]) -> str:
+def verdict(summary: dict[str, Any]) -> str:
     results = "losses and gradients" if summary["work"] == "train" else "outputs"
     if not summary["same_loss"]:
         return f"The {results} differ."
     if summary["values_compared"]:
-        return f"Both give the same {results}."
+        return f"{'All' if summary['mode'] == 'all' else 'Both'} give the same {results}."
     why = "they are all nearly equal" if summary["precision"] == "float32" else "of the precision"
     return f"The {results} were compared only roughly, because {why}."
 
@@ -114,5 +114,5 @@ def _table(summary: dict[str, Any]) -> str:
         label = label.replace("loss", noun)
         lines.append(f"{label:18}" + "".join(f"{value:>12{style}}" for value in values))
     lines += ["", pairing.Ratio(**summary["speedup"]).sentence()]
-    lines.append(_verdict(summary))
+    lines.append(verdict(summary))
     return "\n".join(lines + (["", *shares.table(summary["shares"])] if summary["shares"] else []))
