@@ -56,7 +56,8 @@ def test_each_option(cell, options, masked, training):
     def make():
         return model_of(CELLS[cell](UNITS, **OPTIONS[options]), len(states), masked)
 
-    ours = assert_same_pass(make, [X, *states], [MASK] * masked, training, traced=masked)
+    traced = masked and training  # a traced inference call may be an export, and so runs stock
+    ours = assert_same_pass(make, [X, *states], [MASK] * masked, training, traced=traced)
     assert len(nodes(ours, "recurrent")) == 1
 
 
