@@ -8,6 +8,7 @@ import float64
 import keras
 import numpy as np
 from keras import layers, ops
+from support import BACKEND
 
 from keras_fastnorm import FusedBatchNormalization
 
@@ -295,7 +296,10 @@ class Builder:
         heads, width = self.number(1, 2), self.channels()
         other = self.pick([t for t in tensors if t.shape[-1] == x.shape[-1]] or [x])
         if self.chance(0.5):
-            layer = layers.MultiHeadAttention(heads, width, self.channels())
+            values = self.channels()
+            # Stock's fused op on JAX fails for values of another width. Any dropout rules it out.
+            rate = 1e-30 if BACKEND == "jax" and values != width else 0.0
+            layer = layers.MultiHeadAttention(heads, width, values, rate)
         else:
             layer = layers.GroupQueryAttention(width, heads * self.number(1, 2), heads)
         crosses, options = self.chance(0.3), {"use_causal_mask": self.chance(0.5)}
