@@ -34,7 +34,7 @@ def table() -> str:
     rows = []
     for name in _MODELS:
         sides = {side: Contender("bfloat16:step", {"name": name, "side": side}) for side in _SIDES}
-        # Without oneDNN, stock emulates bfloat16, and takes minutes for a step.
+        # Without oneDNN, stock emulates bfloat16, and is many times slower.
         found = race({_SIDES[0]: sides.pop(_SIDES[0]), **on_and_off(sides)}, 5)
         *others, auto = results = [found[better(found, side)] for side in _SIDES]
         np.testing.assert_allclose([r.first_loss for r in others], auto.first_loss, 0.05)
