@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import BACKEND, IS_OLDEST_ON_TORCH, assert_close
+from support import BACKEND, assert_close
 from twins import nodes, padding, reasons, twins
 
 from keras_fastnorm import report, revert
@@ -78,7 +78,7 @@ def test_each_kind_of_head(make):
 def test_a_mask_with_ignored_labels_and_a_weight_for_each_sample(reduction):
     if (reduction, BACKEND) in (("none", "jax"), ("none", "torch")):
         pytest.skip("only TensorFlow differentiates a loss that is not a scalar")
-    if IS_OLDEST_ON_TORCH:
+    if BACKEND == "torch" and keras.__version__.startswith(("3.12", "3.15")):
         pytest.skip("this Keras' own loss can't broadcast the weights to a mask")
     loss = Loss(from_logits=True, ignore_class=-1, reduction=reduction)
     ours = assert_same_steps(

@@ -106,6 +106,9 @@ def test_fit_on_padded_texts_of_changing_length():
 
 @pytest.mark.parametrize("cell", ["lstm", pytest.param("gru", marks=pytest.mark.slow)])
 def test_a_stateful_layer_carries_its_states_from_batch_to_batch(cell):
+    if BACKEND == "torch" and keras.__version__.startswith("3.15"):
+        pytest.skip("this Keras can't train a stateful layer, whose state it overwrites in place")
+
     def steps(model):
         model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
         losses = [float(model.train_on_batch(X + n, normal((5, UNITS)))) for n in range(3)]
