@@ -196,11 +196,13 @@ def test_four_threads_with_mixed_sizes_in_flat_memory(calls, sizes):
     def call(n):
         assert_close(predictor(batches[n]), expected[n], 2e-5)
 
-    order = np.random.default_rng(0).integers(0, sizes, calls)
+    # In equal rounds, since the pool holds a future for each call of a round.
+    first, *others = np.split(np.random.default_rng(0).integers(0, sizes, calls), 4)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(call, order[: calls // 4]))
+        list(pool.map(call, first))
         before = resident_mb()
-        list(pool.map(call, order[calls // 4 :]))
+        for order in others:
+            list(pool.map(call, order))
     assert resident_mb() - before < 20
     assert note(predictor) == "Predictor: 1 native and 0 of the framework's calls"
 
